@@ -1,0 +1,1 @@
+"""Matrix access, preconditioners, selection and the implicit derivative rule."""

@@ -1,0 +1,85 @@
+"""Weighted medians without sorting."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+# The share of half-normal values per unit of log(value), at the median.
+_NORMAL_DENSITY = 0.43
+_TRUSTED_ROUNDS = 8
+
+
+class _Bracket(NamedTuple):
+    low: jax.Array
+    high: jax.Array
+    below: jax.Array  # the weight under `low`
+    through: jax.Array  # the weight up to and including `high`
+    trial: jax.Array
+    rounds: jax.Array
+    done: jax.Array
+
+
+def middle_values(
+    values: jax.Array, weights: jax.Array | None, guess: jax.Array, rtol: jax.Array | float = 0.0
+) -> tuple[jax.Array, jax.Array]:
+    """The two entries whose midpoint is the weighted median of non-negative `values`.
+
+    They differ only where exactly half of the weight lies on each side, or by the share `rtol`.
+    Each round counts the weight under a trial value, and a good `guess` needs about six rounds.
+    """
+    dtype = values.dtype
+    integer = jnp.int64 if dtype == jnp.float64 else jnp.int32
+    zero, infinity = jnp.zeros((), dtype), jnp.full((), jnp.inf, dtype)
+    total = jnp.asarray(values.size, dtype) if weights is None else weights.sum()
+    half = total / 2
+    slack = 0 if weights is None else 2 * jnp.finfo(dtype).eps * total
+
+    def narrow(bracket: _Bracket) -> _Bracket:
+        mass, under, over = _split(values, weights, bracket.trial)
+        short, past = mass < half - slack, mass > half + slack
+        low = jnp.where(short, over, jnp.where(past, bracket.low, under))
+        high = jnp.where(past, under, jnp.where(short, bracket.high, over))
+        below = jnp.where(short, mass, bracket.below)
+        through = jnp.where(past, mass, bracket.through)
+
+        # Until both ends are found, step outwards by more than a normal sample would need.
+        stride = (half - mass) / (_NORMAL_DENSITY * total) * 1.5 * 2.0**bracket.rounds
+        outwards = jnp.where(short, low, high) * jnp.exp(stride)
+        between = low + (high - low) * (half - below - 0.5 * total / values.size) / (
+            through - below
+        )
+        trial = jnp.where((below > 0) & (through < total), between, outwards)
+        # Halving the bit patterns bounds the rounds on any data.
+        low_bits, high_bits = (lax.bitcast_convert_type(end, integer) for end in (low, high))
+        halved = lax.bitcast_convert_type(low_bits + (high_bits - low_bits) // 2, dtype)
+        trusted = (bracket.rounds < _TRUSTED_ROUNDS) | (bracket.rounds % 2 == 1)
+        trial = jnp.where(trusted & (trial < high), jnp.maximum(trial, low), halved)
+        done = ~((short | past) & (low < high * (1 - rtol)))
+        return _Bracket(low, high, below, through, trial, bracket.rounds + 1, done)
+
+    start = _Bracket(zero, infinity, zero, total, guess.astype(dtype), zero, jnp.zeros((), bool))
+    found = lax.while_loop(lambda bracket: ~bracket.done & (bracket.rounds < 200), narrow, start)
+    return found.low, found.high
+
+
+def _split(
+    values: jax.Array, weights: jax.Array | None, trial: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The weight up to `trial`, and the nearest entry on each side of it."""
+    under, over = values <= trial, values > trial
+    if weights is not None:
+        under, over = under & (weights > 0), over & (weights > 0)
+    mass = jnp.where(under, 1 if weights is None else weights, jnp.zeros_like(values))
+    return mass.sum(), jnp.where(under, values, 0).max(), jnp.where(over, values, jnp.inf).min()
+
+
+def weighted_median(values: jax.Array, weights: jax.Array | None, guess: jax.Array) -> jax.Array:
+    """The weighted median of non-negative `values`, differentiable through the middle entries."""
+    fixed, weights, guess = lax.stop_gradient((values, weights, guess))
+    median = jnp.zeros((), values.dtype)
+    for end in middle_values(fixed, weights, guess):
+        share = jnp.where(fixed == end, 1 if weights is None else weights, jnp.zeros_like(fixed))
+        median += jnp.where(share > 0, share * values, 0).sum() / share.sum() / 2
+    return median

@@ -1,0 +1,85 @@
+"""How a solve ended, and how that reaches the caller."""
+
+import enum
+import warnings
+
+import jax
+import numpy as np
+
+from sketchjax.tracing import is_traced
+
+
+class ConvergenceWarning(UserWarning):
+    """A solver stopped before it reached its tolerance."""
+
+
+class Status(enum.IntEnum):
+    """The outcome of a solve. It prints as a sentence that says what to do.
+
+    Batched and traced results hold an integer array, which compares equal to these members.
+    `CONVERGED` and `EXACT_FIT` count as converged. From `NONFINITE` on, the results are NaN.
+    """
+
+    CONVERGED = 0
+    EXACT_FIT = 1
+    MAX_STEPS = 2
+    NONFINITE = 3
+    NEGATIVE_WEIGHTS = 4
+    NO_DATA = 5
+    BAD_PARAMETER = 6
+
+    def __str__(self) -> str:
+        return _ADVICE[self]
+
+    def __format__(self, spec: str) -> str:
+        return format(str(self), spec)
+
+
+_ADVICE = {
+    Status.CONVERGED: "converged",
+    Status.EXACT_FIT: (
+        "converged with scale 0, because most of the data fit exactly; "
+        "for one-hot or mostly zero targets, pass a fixed scale"
+    ),
+    Status.MAX_STEPS: "stopped before converging; raise max_steps or loosen tol",
+    Status.NONFINITE: (
+        "the data or the loss gave NaN or infinity; remove such values or give them weight 0"
+    ),
+    Status.NEGATIVE_WEIGHTS: "weights must be finite and not negative",
+    Status.NO_DATA: "there is nothing to fit, because all weights are zero",
+    Status.BAD_PARAMETER: "scale, ridge, tol or a parameter of the loss is out of range",
+}
+
+
+class HasStatus:
+    """Gives `status` and `converged` to a result that stores an integer array `status_code`."""
+
+    status_code: jax.Array
+
+    @property
+    def status(self) -> Status | jax.Array:
+        """A `Status` for one finished problem, otherwise the integer array of them."""
+        if is_traced(self.status_code) or np.ndim(self.status_code):
+            return self.status_code
+        return Status(int(self.status_code))
+
+    @property
+    def converged(self) -> jax.Array:
+        """Whether the solver reached its tolerance."""
+        return self.status_code <= int(Status.EXACT_FIT)
+
+
+def report(status_code: jax.Array, caller: str, *, throw: bool) -> None:
+    """Outside transformations, raise on bad values (if `throw`) and warn if not converged."""
+    if is_traced(status_code):
+        return
+    codes = np.asarray(status_code)
+    if throw and codes.max(initial=0) >= Status.NONFINITE:
+        raise ValueError(_describe(codes, Status(codes.max()), caller))
+    if (codes == Status.MAX_STEPS).any():
+        warnings.warn(_describe(codes, Status.MAX_STEPS, caller), ConvergenceWarning, stacklevel=3)
+
+
+def _describe(codes: np.ndarray, status: Status, caller: str) -> str:
+    where = f" (target {np.argmax(codes == status)})" if codes.ndim else ""
+    return f"{caller}{where}: {status}"

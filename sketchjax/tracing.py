@@ -1,0 +1,55 @@
+"""Small tools for code that runs both eagerly and under JAX's transformations."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar, dataclass_transform
+
+import chex
+import jax
+import jax.extend.core
+import jax.numpy as jnp
+from jax import lax
+
+T = TypeVar("T")
+
+with jax.extend.core.take_current_trace():
+    _EAGER = jax.extend.core.get_opaque_trace_state()
+
+
+def is_eager() -> bool:
+    """Whether the caller is outside every transformation."""
+    return jax.extend.core.get_opaque_trace_state() == _EAGER
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether any leaf is an abstract value that Python cannot inspect."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def static(**options: Any) -> Any:
+    """A field of a `pytree` class that is part of the structure, not a leaf."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+def pytree(cls: type[T]) -> type[T]:
+    """Make a class a frozen dataclass and a pytree. A `__repr__` of its own is kept."""
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+
+
+def when(needed: chex.Numeric, update: Callable[[T], T], state: T) -> T:
+    """`update(state)` if `needed`, else `state`.
+
+    Under `vmap`, `lax.cond` always pays for both branches. A loop that runs at most once is
+    skipped whenever no problem in the batch needs it.
+    """
+    return lax.while_loop(
+        lambda carry: carry[0],
+        lambda carry: (jnp.zeros((), bool), update(carry[1])),
+        (jnp.asarray(needed, bool), state),
+    )[1]
+
+
+def select(condition: chex.Numeric, if_true: T, if_false: T) -> T:
+    """`jnp.where` over every leaf of two pytrees."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
