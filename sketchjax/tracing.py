@@ -12,7 +12,7 @@ from jax import lax
 
 T = TypeVar("T")
 
-with jax.extend.core.take_current_trace():
+with jax.core.eval_context():
     _EAGER = jax.extend.core.get_opaque_trace_state()
 
 

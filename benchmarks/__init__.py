@@ -1,0 +1,1 @@
+"""sketchjax beside its peers. Run `python -m benchmarks --help`."""
