@@ -1,10 +1,50 @@
 """Differentiable sketching, robust regression and low-rank approximation in JAX."""
 
 from sketchjax import losses
+from sketchjax.sketches import (
+    SRHT,
+    CountSketch,
+    Gaussian,
+    MSketch,
+    RowSample,
+    Sketch,
+    SparseSign,
+    Stable,
+    fwht,
+    leverage_sample,
+    leverage_scores,
+    lewis_sample,
+    lewis_weights,
+    residual_sample,
+    sensitivity_sample,
+    sketch_size,
+    tree_sketch,
+    tree_unsketch,
+    uniform_sample,
+)
 from sketchjax.status import ConvergenceWarning, Status
 
 __all__ = [
     "ConvergenceWarning",
+    "CountSketch",
+    "Gaussian",
+    "MSketch",
+    "RowSample",
+    "SRHT",
+    "Sketch",
+    "SparseSign",
+    "Stable",
     "Status",
+    "fwht",
+    "leverage_sample",
+    "leverage_scores",
+    "lewis_sample",
+    "lewis_weights",
     "losses",
+    "residual_sample",
+    "sensitivity_sample",
+    "sketch_size",
+    "tree_sketch",
+    "tree_unsketch",
+    "uniform_sample",
 ]

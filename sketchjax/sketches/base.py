@@ -1,0 +1,301 @@
+"""What every sketch can do, and the sketches that are made from others."""
+
+import dataclasses
+import functools
+from typing import Any, ClassVar, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sketchjax.inputs import as_key, as_matrix, as_size, compute_dtype, numeric, on_device
+from sketchjax.linalg.dense import Dense
+from sketchjax.linalg.sparse import Sparse
+from sketchjax.linalg.sparse_input import is_sparse
+from sketchjax.tracing import is_traced
+
+T = TypeVar("T")
+Operand = jax.Array | Sparse
+
+
+@dataclass_transform(frozen_default=True)
+def checked_pytree(cls: type[T]) -> type[T]:
+    """A frozen dataclass and pytree whose checks run when it is built, not when JAX rebuilds it.
+
+    Python numbers are part of the structure. Every other field is a child.
+    """
+
+    def flatten(self: Any) -> tuple[list[Any], Any]:
+        fields = vars(self)
+        fixed = fields.get("_fixed") or tuple(k for k in names if type(fields[k]) in (int, float))
+        children = [(jax.tree_util.GetAttrKey(k), fields[k]) for k in names if k not in fixed]
+        return children, tuple((k, fields[k]) for k in fixed)
+
+    def unflatten(fixed: Any, children: Any) -> T:
+        self, fields = object.__new__(cls), dict(fixed)
+        others = zip((k for k in names if k not in fields), children, strict=True)
+        vars(self).update(others, **fields, _fixed=tuple(fields))
+        return self
+
+    names = [f.name for f in dataclasses.fields(dataclasses.dataclass(frozen=True, eq=False)(cls))]  # type: ignore[arg-type]
+    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+    return cls
+
+
+class Sketch:
+    """A random m×n matrix S that is applied without being formed.
+
+    `S @ A`, `S.T @ Y`, `A @ S.T` and `Y @ S` take vectors, dense matrices and sparse matrices, and
+    return dense arrays. `S2 @ S1` is the sketch that applies S1 and then S2.
+    """
+
+    #: Whether `weights` can differ from one.
+    weighted: ClassVar[bool] = False
+    #: Whether rows are mixed with random signs, which makes any residual look symmetric.
+    signed: ClassVar[bool] = True
+
+    # NumPy and pandas then leave `A @ S` to `__rmatmul__`.
+    __array_ufunc__ = None
+    __pandas_priority__ = 5000
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """(m, n)."""
+        raise NotImplementedError
+
+    @property
+    def weights(self) -> jax.Array:
+        """The (m,) weights of the sketched problem, min Σ weights·M(S @ r)."""
+        return jnp.ones(self.shape[0])
+
+    @property
+    def T(self) -> "Transposed":
+        """The transpose, an n×m operator."""
+        return Transposed(self)
+
+    def scaled(self) -> "Sketch":
+        """diag(√weights)·S, which has weights of one. It is equivalent for least squares only."""
+        return Scaled(self) if self.weighted else self
+
+    def todense(self, dtype: Any = float) -> jax.Array:
+        """The m×n matrix itself."""
+        return _todense(self, jax.dtypes.canonicalize_dtype(dtype))
+
+    def apply(self, block: Any, start: Any = 0) -> jax.Array:
+        """The part of `S @ A` that `block = A[start : start + len(block)]` gives.
+
+        The parts of any split of A add up to `S @ A`. `start` may be traced; it is then the
+        caller's duty to keep the block within the n rows.
+        """
+        operand = _as_operand(block, "block")
+        n = self.shape[1]
+        if is_traced(start):
+            if jnp.ndim(start) or not jnp.issubdtype(start.dtype, jnp.integer):
+                raise TypeError(f"start must be one integer, got {jax.typeof(start)}")
+            first, start = 0, start.astype(position_dtype(n))
+        else:
+            first = as_size(start, "start", 0)
+            start = np.asarray(first).astype(position_dtype(n))
+        if first + operand.shape[0] > n:
+            rows = f"{first}:{first + operand.shape[0]}"
+            raise ValueError(f"block covers rows {rows}, but the sketch has n = {n}")
+        return _forward(self, operand, start)
+
+    def __matmul__(self, other: Any) -> Any:
+        if isinstance(other, Sketch):
+            return Composed(self, other)
+        return _forward(self, self._operand(other, "A", 1, 0), None)
+
+    def __rmatmul__(self, other: Any) -> jax.Array:
+        return _backward(self, self._operand(other, "Y", 0, -1), flip=True)
+
+    def _operand(self, value: Any, name: str, side: int, axis: int) -> Operand:
+        operand = _as_operand(value, name)
+        if operand.shape[axis] != self.shape[side]:
+            raise ValueError(
+                f"{name} has shape {operand.shape}, but this {type(self).__name__} needs "
+                f"{'mn'[side]} = {self.shape[side]} {'columns' if axis else 'rows'}"
+            )
+        return operand
+
+    def _apply(self, block: jax.Array, start: jax.Array | None) -> jax.Array:
+        """The (m, d) part from a dense block. No `start` means all n rows."""
+        raise NotImplementedError
+
+    def _apply_sparse(self, block: Sparse, start: jax.Array | None) -> jax.Array:
+        """The same for a sparse block."""
+        raise NotImplementedError
+
+    def _transposed(self, y: jax.Array) -> jax.Array:
+        """S.T @ y, for y of shape (m, d)."""
+        raise NotImplementedError
+
+    def _todense(self, dtype: np.dtype) -> jax.Array:
+        return self._transposed(jnp.eye(self.shape[0], dtype=dtype)).T
+
+
+def position_dtype(n: int) -> type:
+    """The unsigned type that counts n rows."""
+    if n > 2**32 and not jax.enable_x64.value:
+        raise ValueError(f"n = {n} is above 2³², which needs JAX's x64 mode")
+    return np.uint32 if n <= 2**32 else np.uint64
+
+
+def _as_operand(value: Any, name: str) -> Operand:
+    value = numeric(value.values if isinstance(value, Dense) else value, name)
+    if len(value.shape) not in (1, 2):
+        raise ValueError(f"{name} must be a vector or a matrix, but its shape is {value.shape}")
+    if is_sparse(value):
+        if len(value.shape) == 2:
+            return as_matrix(value, name)  # type: ignore[return-value]
+        value = value.todense()
+    return on_device(value, compute_dtype(value))
+
+
+@functools.partial(jax.jit, static_argnames="flip")
+def _forward(
+    sketch: Sketch, operand: Operand, start: jax.Array | None, flip: bool = False
+) -> jax.Array:
+    if flip:
+        return _forward(sketch, operand.T, start).T
+    if 0 in operand.shape:
+        return jnp.zeros((sketch.shape[0], *operand.shape[1:]), operand.dtype)
+    if isinstance(operand, Sparse):
+        return sketch._apply_sparse(operand, start)
+    result = sketch._apply(operand.reshape(len(operand), -1), start)
+    return result.reshape(-1, *operand.shape[1:])
+
+
+@functools.partial(jax.jit, static_argnames="flip")
+def _backward(sketch: Sketch, operand: Operand, flip: bool = False) -> jax.Array:
+    if flip:
+        return _backward(sketch, operand.T).T
+    if 0 in operand.shape:
+        return jnp.zeros((sketch.shape[1], *operand.shape[1:]), operand.dtype)
+    y = operand.todense() if isinstance(operand, Sparse) else operand
+    return sketch._transposed(y.reshape(len(y), -1)).reshape(-1, *y.shape[1:])
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _todense(sketch: Sketch, dtype: np.dtype) -> jax.Array:
+    return sketch._todense(dtype)
+
+
+@checked_pytree
+class Oblivious(Sketch):
+    """A sketch that its key and sizes determine."""
+
+    key: jax.Array
+    m: int
+    n: int
+
+    def __post_init__(self) -> None:
+        vars(self).update(key=as_key(self.key), m=as_size(self.m, "m"), n=as_size(self.n, "n"))
+        if self.m > 2**30:
+            raise ValueError(f"m must be at most 2³⁰, got {self.m}")
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.m, self.n
+
+    def _positions(self, rows: jax.Array | int, *starts: Any) -> jax.Array:
+        """The global positions of `rows` (indices, or a count) in a block, from its offsets."""
+        dtype = position_dtype(self.n)
+        local = jax.lax.iota(dtype, rows) if isinstance(rows, int) else rows.astype(dtype)
+        return sum((start.astype(dtype) for start in starts if start is not None), local)
+
+
+@checked_pytree
+class Transposed:
+    """`S.T`."""
+
+    T: Sketch
+
+    __array_ufunc__ = None
+    __pandas_priority__ = 5000
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.T.shape[::-1]
+
+    def todense(self, dtype: Any = float) -> jax.Array:
+        """The n×m matrix itself."""
+        return self.T.todense(dtype).T
+
+    def __matmul__(self, other: Any) -> jax.Array:
+        return _backward(self.T, self.T._operand(other, "Y", 0, 0))
+
+    def __rmatmul__(self, other: Any) -> jax.Array:
+        return _forward(self.T, self.T._operand(other, "A", 1, -1), None, flip=True)
+
+
+@checked_pytree
+class Composed(Sketch):
+    """`outer @ inner`. Its weights are those of `outer`."""
+
+    outer: Sketch
+    inner: Sketch
+
+    def __post_init__(self) -> None:
+        if self.inner.weighted:
+            raise ValueError(
+                f"a weighted sketch ({type(self.inner).__name__}) cannot be sketched again; "
+                "for least squares, compose with its .scaled()"
+            )
+        if self.outer.shape[1] != self.inner.shape[0]:
+            raise ValueError(
+                f"cannot compose shapes {self.outer.shape} and {self.inner.shape}: "
+                "the first sketch's n must equal the second's m"
+            )
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.outer.shape[0], self.inner.shape[1]
+
+    @property
+    def weighted(self) -> bool:  # type: ignore[override]
+        return self.outer.weighted
+
+    @property
+    def signed(self) -> bool:  # type: ignore[override]
+        return self.outer.signed or self.inner.signed
+
+    @property
+    def weights(self) -> jax.Array:
+        return self.outer.weights
+
+    def _apply(self, block: jax.Array, start: jax.Array | None) -> jax.Array:
+        return self.outer._apply(self.inner._apply(block, start), None)
+
+    def _apply_sparse(self, block: Sparse, start: jax.Array | None) -> jax.Array:
+        return self.outer._apply(self.inner._apply_sparse(block, start), None)
+
+    def _transposed(self, y: jax.Array) -> jax.Array:
+        return self.inner._transposed(self.outer._transposed(y))
+
+
+@checked_pytree
+class Scaled(Sketch):
+    """`sketch.scaled()`."""
+
+    sketch: Sketch
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.sketch.shape
+
+    @property
+    def signed(self) -> bool:  # type: ignore[override]
+        return self.sketch.signed
+
+    def _scale(self, rows: jax.Array) -> jax.Array:
+        return jnp.sqrt(self.sketch.weights).astype(rows.dtype)[:, None] * rows
+
+    def _apply(self, block: jax.Array, start: jax.Array | None) -> jax.Array:
+        return self._scale(self.sketch._apply(block, start))
+
+    def _apply_sparse(self, block: Sparse, start: jax.Array | None) -> jax.Array:
+        return self._scale(self.sketch._apply_sparse(block, start))
+
+    def _transposed(self, y: jax.Array) -> jax.Array:
+        return self.sketch._transposed(self._scale(y))

@@ -1,0 +1,82 @@
+"""Weighted samples of rows, and how they are drawn."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sketchjax.inputs import as_key, as_size
+from sketchjax.linalg.sparse import Sparse
+from sketchjax.sketches.base import Sketch, checked_pytree
+from sketchjax.sketches.hashing import below, counter, random_bits, seed_of
+
+_MAX_ROWS = 2**31 - 1
+
+
+@checked_pytree
+class RowSample(Sketch):
+    """The rows at `indices` out of n, unscaled, with `weights` that make the cost unbiased."""
+
+    indices: jax.Array
+    row_weights: jax.Array
+    n: int
+
+    weighted = True
+    signed = False
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.indices.shape[-1], self.n
+
+    @property
+    def weights(self) -> jax.Array:
+        return self.row_weights
+
+    def _within(self, take: Any, count: int, start: jax.Array | None) -> jax.Array:
+        if start is None:
+            return take(self.indices)
+        local = self.indices - start.astype(self.indices.dtype)
+        inside = (local >= 0) & (local < count)
+        return jnp.where(inside[:, None], take(jnp.where(inside, local, 0)), 0)
+
+    def _apply(self, block: jax.Array, start: jax.Array | None) -> jax.Array:
+        return self._within(block.__getitem__, len(block), start)
+
+    def _apply_sparse(self, block: Sparse, start: jax.Array | None) -> jax.Array:
+        return self._within(block.take, block.shape[0], start)
+
+    def _transposed(self, y: jax.Array) -> jax.Array:
+        return jax.ops.segment_sum(y, self.indices, self.n)
+
+
+def uniform_sample(key: jax.Array, m: int, n: int) -> RowSample:
+    """m of n rows, each equally likely, with weights n/m."""
+    if as_size(n, "n") > _MAX_ROWS:
+        raise ValueError(f"n must be below 2³¹ for a sample, got {n}")
+    return _uniform_sample(as_key(key), as_size(m, "m"), int(n))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _uniform_sample(key: jax.Array, m: int, n: int) -> RowSample:
+    edges = (np.arange(m + 1, dtype=np.int64) * n // m).astype(np.uint32)
+    bits = random_bits(seed_of(key, "uniform", m), counter(m + 1))
+    # One random rotation evens out strata of unequal length.
+    indices = (edges[:-1] + below(bits[:m], np.diff(edges)) + below(bits[m], n)) % n
+    return RowSample(indices.astype(jnp.int32), jnp.full(m, n / m, float), n)
+
+
+def draw(key: jax.Array, m: int, scores: jax.Array) -> RowSample:
+    """m rows in proportion to non-negative `scores`: one from each m-th of their total."""
+    # Whole tickets add up exactly, where a float32 running sum would skip rows.
+    total = scores.sum()
+    tickets = jnp.where(scores > 0, jnp.ceil(scores / total * 2.0**30), 0).astype(jnp.uint32)
+    ends = jnp.cumsum(tickets)
+    width, spare = jnp.divmod(ends[-1], jnp.uint32(m))
+    strata = counter(m)
+    bits = random_bits(seed_of(key, "draw", m), strata)
+    drawn = strata * width + jnp.minimum(strata, spare) + below(bits, width + (strata < spare))
+    indices = jnp.minimum(jnp.searchsorted(ends, drawn, side="right"), len(scores) - 1)
+    weights = ends[-1].astype(scores.dtype) / m / jnp.maximum(tickets[indices], 1)
+    return RowSample(indices, jnp.where(jnp.isfinite(total), weights, jnp.nan), len(scores))

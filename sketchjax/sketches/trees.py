@@ -1,0 +1,70 @@
+"""CountSketches of pytrees, such as the gradients of a network."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from sketchjax.inputs import as_key, as_size, compute_dtype, numeric
+from sketchjax.sketches.hashed import CountSketch
+from sketchjax.sketches.hashing import as_sign, counter
+
+_WINDOW = 2**32
+
+
+def tree_sketch(key: jax.Array, tree: Any, m: int) -> jax.Array:
+    """An (m,) CountSketch of all the numbers in `tree`, computed leaf by leaf.
+
+    It equals `CountSketch(key, m, n) @ v` for the n ≤ 2³² numbers v of the leaves in order, but v
+    is never formed. It is linear, so sketches with one key add up across devices.
+    """
+    leaves = [numeric(leaf, "a leaf of tree") for leaf in jax.tree.leaves(tree)]
+    return _sketch_leaves(as_key(key), leaves, as_size(m, "m"))
+
+
+def tree_unsketch(key: jax.Array, sketched: Any, like: Any) -> Any:
+    """The transpose of `tree_sketch`: an unbiased estimate of the tree, shaped as `like`.
+
+    The estimate of each number has a variance of at most ‖tree‖²/m. Only the shapes and dtypes of
+    `like` are used; integer leaves come back as floats.
+    """
+    sketched = numeric(sketched, "sketched")
+    if len(sketched.shape) != 1:
+        raise ValueError(f"sketched must have shape (m,), got {sketched.shape}")
+    leaves, structure = jax.tree.flatten(like)
+    kinds = tuple((jnp.shape(leaf), jnp.result_type(leaf)) for leaf in leaves)
+    return structure.unflatten(_unsketch_leaves(as_key(key), sketched, kinds))
+
+
+def _placed(key: jax.Array, m: int, sizes: list[int]) -> Iterator[tuple[CountSketch, int]]:
+    """Each leaf's sketch and first row. A fresh key takes over when 32-bit positions run out."""
+    start = 0
+    for size in sizes:
+        if start + size > _WINDOW:
+            key, start = jax.random.fold_in(key, 1), 0
+        yield CountSketch(key, m, _WINDOW), start
+        start += size
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _sketch_leaves(key: jax.Array, leaves: list[jax.Array], m: int) -> jax.Array:
+    total = jnp.zeros(m, compute_dtype(*leaves))
+    places = _placed(key, m, [leaf.size for leaf in leaves])
+    for leaf, (sketch, start) in zip(leaves, places, strict=True):
+        total += sketch.apply(leaf.ravel().astype(total.dtype), start)
+    return total
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _unsketch_leaves(key: jax.Array, sketched: jax.Array, kinds: Any) -> list[jax.Array]:
+    sketched = sketched.astype(compute_dtype(sketched))
+    places = _placed(key, len(sketched), [math.prod(shape) for shape, _ in kinds])
+    leaves = []
+    for (shape, dtype), (sketch, start) in zip(kinds, places, strict=True):
+        (slot,) = sketch._slots(counter(math.prod(shape)) + jnp.uint32(start))
+        leaf = (as_sign(slot, sketched.dtype) * sketched[slot >> 1]).reshape(shape)
+        leaves.append(leaf.astype(dtype) if jnp.issubdtype(dtype, jnp.floating) else leaf)
+    return leaves
