@@ -1,0 +1,42 @@
+"""Runs a vmapped solver on a few problems at a time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from sketchjax.linalg.blocking import block_length, is_sharded
+from sketchjax.linalg.sweep import sweep
+
+# Problems that share their matrix gain from reading it together, however large it is.
+_SHARING_PROBLEMS = 8
+
+
+def in_groups(solve: Callable[..., Any], shape: tuple[int, int], dtype: Any) -> Callable[..., Any]:
+    """`solve`, such that `vmap` handles a cache-sized group of n×k problems at a time.
+
+    That bounds the memory, and a slow problem holds up only its own group. The result cannot be
+    differentiated.
+    """
+    solve = jax.jit(solve)
+    grouped = jax.custom_batching.custom_vmap(solve)
+
+    @grouped.def_vmap
+    def rule(count: int, batched: Any, *arguments: Any) -> Any:
+        leaves, structure = jax.tree.flatten(arguments)
+        own = {i: leaves[i] for i, flag in enumerate(jax.tree.leaves(batched)) if flag}
+
+        def one(values: dict[int, jax.Array]) -> Any:
+            return solve(*structure.unflatten([values.get(i, x) for i, x in enumerate(leaves)]))
+
+        shared = all(leaf.size <= count * shape[0] for leaf in own.values())
+        length = block_length(
+            count, shape[0] * (shape[1] + 8), dtype, at_least=_SHARING_PROBLEMS if shared else 1
+        )
+        if any(map(is_sharded, own.values())):
+            length = count
+        results = sweep(lambda values, *_: (jax.vmap(one)(values), jnp.zeros(())), own, length)[0]
+        return results, jax.tree.map(lambda _: True, results)
+
+    return grouped

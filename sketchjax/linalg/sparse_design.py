@@ -1,0 +1,126 @@
+"""The standardised matrix for sparse data. The shift stays implicit, so no zero is filled in."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from sketchjax.linalg.dense import dot, transposed_dot
+from sketchjax.linalg.design import Apply, Design
+from sketchjax.linalg.sparse import Sparse
+from sketchjax.tracing import pytree
+
+
+@pytree
+class SparseDesign(Design):
+    """Z = [A·gain, 1] @ C, where the k×k matrix C subtracts the shift."""
+
+    matrix: Sparse
+
+    @property
+    def gram_cost(self) -> float:
+        count, width = self.shape
+        stored = self.matrix.values.size
+        return stored / count / 2 + width**3 / (100 * (stored + count))
+
+    def _scaled(self) -> Sparse:
+        """A·gain, with dead rows and bad entries at zero."""
+        values = self.matrix.values
+        if self.live is not None:
+            live = self.live[self.matrix.rows] if self.live.ndim else True
+            values = jnp.where(live & jnp.isfinite(values), values, 0)
+        return self.matrix.with_values(values * self.gain[self.matrix.columns])
+
+    def _clean(self) -> tuple[Sparse, jax.Array]:
+        """A matrix and a column scale whose product is `_scaled()`, with no pass if none is due."""
+        if self.live is None:
+            return self.matrix, self.gain
+        return self._scaled(), jnp.ones_like(self.gain)
+
+    def _mask(self, rows: jax.Array | None) -> jax.Array:
+        rows = jnp.ones(self.shape[0], self.dtype) if rows is None else rows
+        return rows if self.live is None else jnp.where(self.live, rows.T, 0).T
+
+    def _centre(self, columns: jax.Array, ones: jax.Array) -> jax.Array:
+        """Y @ Z, from Y @ (A·gain) and Y @ 1."""
+        if not self.intercept:
+            return columns
+        ones = ones[..., None]
+        return jnp.concatenate([columns - ones * (self.shift * self.gain), ones], axis=-1)
+
+    def times(self, x: jax.Array) -> jax.Array:
+        matrix, gain = self._clean()
+        slopes = x[: len(gain)]
+        product = matrix.times((gain * slopes.T).T)
+        if self.intercept:
+            product += x[-1] - dot(self.shift * self.gain, slopes)
+        return self._mask(product)
+
+    def transposed_times(self, y: jax.Array) -> jax.Array:
+        matrix, gain = self._clean()
+        y = self._mask(y)
+        return self._centre(gain * matrix.transposed_times(y), y.sum())
+
+    def gram(
+        self, weights: jax.Array | None, basis: jax.Array | None = None, stride: Any = 1
+    ) -> jax.Array:
+        scaled, weights = self._scaled(), self._mask(weights)
+        gram = scaled.gram(weights)
+        if self.intercept:
+            sums = scaled.transposed_times(weights)
+            gram = self._centre(self._centre(gram, sums).T, self._centre(sums, weights.sum()))
+        if basis is None:
+            basis = jnp.eye(len(gram), dtype=self.dtype)
+        else:
+            gram = transposed_dot(basis, dot(gram, basis))
+        repaired = SparseDesign._repair(*lax.stop_gradient((self, gram, weights, basis)))
+        return repaired + (gram - lax.stop_gradient(gram))
+
+    def _repair(self, gram: jax.Array, weights: jax.Array, basis: jax.Array) -> jax.Array:
+        """Recompute by products the few columns of `gram` that cancellation has spoilt."""
+        size = jnp.append(1 + jnp.abs(self.shift * self.gain), jnp.ones(1, self.dtype))
+        growth = ((basis * size[: len(basis), None]) ** 2).sum(0)
+        spoilt = growth * jnp.finfo(self.dtype).eps ** 0.5 > 1
+        order = jnp.argsort(jnp.where(spoilt, growth, jnp.inf))
+
+        def recompute(position: jax.Array, gram: jax.Array) -> jax.Array:
+            j = order[position]
+            column = dot(self.transposed_times(weights * self.times(basis[:, j])), basis)
+            return gram.at[j].set(column).at[:, j].set(column)
+
+        return lax.fori_loop(0, spoilt.sum(), recompute, gram)
+
+    def column_sums(
+        self, weights: jax.Array | None, stride: Any = 1
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        weights, columns = self._mask(weights), self.matrix.columns
+        shares = weights[self.matrix.rows]
+        centred = (self.matrix.values - self.shift[columns]) * self.gain[columns]
+        centred = jnp.where((shares > 0) & jnp.isfinite(centred), centred, 0)
+        terms = jnp.stack([shares, shares * centred, shares * jnp.abs(centred)], axis=1)
+        stored, sums, sizes = jax.ops.segment_sum(terms, columns, len(self.gain)).T
+        # Counting tells exactly which columns are full, so that a constant one has no spread.
+        counts = jax.ops.segment_sum((shares > 0).astype(jnp.int32), columns, len(self.gain))
+        total = weights.sum()
+        absent = jnp.where(counts == (weights > 0).sum(), 0, jnp.abs(total - stored))
+        zero = -self.shift * self.gain
+        return total, sums + absent * zero, sizes + absent * jnp.abs(zero)
+
+    def finite_rows(self) -> jax.Array:
+        probe = jnp.ones(self.matrix.shape[1], self.dtype)
+        bad = (~jnp.isfinite(self.matrix.values)).astype(self.dtype)
+        return self.matrix.with_values(bad).times(probe) == 0
+
+    def sketch(self, apply: Apply, rows: int, row_scale: jax.Array | None) -> jax.Array:
+        scaled, row_scale = self._scaled(), self._mask(row_scale)
+        scaled = scaled.with_values(scaled.values * row_scale[scaled.rows])
+        return self._centre(apply(scaled, 0), apply(row_scale, 0))
+
+    def group_sums(self, weights: jax.Array, groups: jax.Array, count: int) -> jax.Array:
+        scaled, weights = self._scaled(), self._mask(weights)
+        sums = jnp.zeros((count, len(self.gain)), self.dtype)
+        sums = sums.at[groups[scaled.rows], scaled.columns].add(
+            scaled.values * weights[scaled.rows]
+        )
+        return self._centre(sums, jax.ops.segment_sum(weights, groups, count))

@@ -1,0 +1,85 @@
+"""One pass over the rows of several arrays, a block at a time."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+#: (blocks, offset, fresh) -> (values for each row, terms to add up). The last block moves back to
+#: end with the arrays. `fresh` is False on the rows that it shares, which must add nothing.
+Visit = Callable[[Any, jax.Array, jax.Array | None], tuple[Any, Any]]
+
+
+def sweep(visit: Visit, arrays: Any, length: int) -> tuple[Any, Any]:
+    """The joined row values and the summed terms of `visit` over a pytree of arrays.
+
+    No array is copied, and a reverse pass stores no blocks.
+    """
+    count = len(jax.tree.leaves(arrays)[0])
+    if length >= count:
+        return visit(arrays, jnp.int32(0), None)
+    fixed = lax.stop_gradient(arrays)
+    at = jax.jit(functools.partial(_visit_block, visit, count, length))
+
+    @jax.checkpoint
+    def step(total: Any, item: tuple[jax.Array, Any]) -> tuple[Any, Any]:
+        rows, terms = at(fixed, *item)
+        return jax.tree.map(jnp.add, total, terms), rows
+
+    indices = lax.iota(jnp.int32, -(-count // length))
+    stacked = jax.tree.map(lambda array: _stack(array, length), arrays)
+    first = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), (indices, stacked))
+    total = jax.tree.map(jnp.zeros_like, at.eval_shape(fixed, *first)[1])
+    total, rows = lax.scan(step, total, (indices, stacked))
+    return jax.tree.map(lambda values: _unstack(values, count), rows), total
+
+
+def sum_every(stride: jax.Array | int, visit: Visit, arrays: Any, length: int) -> Any:
+    """The summed terms of `visit` over every `stride`-th block. `stride` may be traced."""
+    count = len(jax.tree.leaves(arrays)[0])
+    if length >= count or (isinstance(stride, int) and stride == 1):
+        return sweep(visit, arrays, length)[1]
+    terms = jax.jit(lambda index: _visit_block(visit, count, length, arrays, index, None)[1])
+    return lax.fori_loop(
+        jnp.int32(0),
+        jnp.int32((count - 1) // length // stride + 1),
+        lambda i, total: jax.tree.map(jnp.add, total, terms(jnp.int32(i * stride))),
+        jax.tree.map(jnp.zeros_like, terms.eval_shape(jnp.int32(0))),
+    )
+
+
+def _visit_block(
+    visit: Visit, count: int, length: int, arrays: Any, index: jax.Array, twins: Any
+) -> tuple[Any, Any]:
+    offset = jnp.minimum(index * length, count - length)
+    blocks = jax.tree.map(
+        lambda array: lax.dynamic_slice_in_dim(array, offset, length, allow_negative_indices=False),
+        arrays,
+    )
+    if twins is not None:
+        blocks = jax.tree.map(_with_tangent_of, blocks, twins)
+    fresh = lax.iota(jnp.int32, length) >= index * length - offset if count % length else None
+    return visit(blocks, offset, fresh)
+
+
+@jax.custom_jvp
+def _with_tangent_of(block: jax.Array, twin: jax.Array) -> jax.Array:
+    """Values come from a slice, which copies nothing. Tangents come from the stacked twin, whose
+    transpose writes each block once, where a slice's would add a whole array at every step."""
+    return block
+
+
+_with_tangent_of.defjvp(lambda primals, tangents: (_with_tangent_of(*primals), tangents[1]))
+
+
+def _stack(array: jax.Array, length: int) -> jax.Array:
+    whole = (len(array) - 1) // length * length
+    return jnp.concatenate([array[:whole], array[-length:]]).reshape(-1, length, *array.shape[1:])
+
+
+def _unstack(blocks: jax.Array, count: int) -> jax.Array:
+    body = blocks[:-1].reshape(-1, *blocks.shape[2:])
+    return jnp.concatenate([body, blocks[-1, len(body) - count :]])
