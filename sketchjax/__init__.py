@@ -1,6 +1,10 @@
 """Differentiable sketching, robust regression and low-rank approximation in JAX."""
 
 from sketchjax import losses
+from sketchjax.lowrank.columns import Columns, select_columns
+from sketchjax.lowrank.entrywise import LowRank, robust_low_rank
+from sketchjax.lowrank.subspace import Subspace, robust_subspace, weak_coreset
+from sketchjax.lowrank.svd import SVD, svd
 from sketchjax.sketches import (
     SRHT,
     CountSketch,
@@ -25,16 +29,20 @@ from sketchjax.sketches import (
 from sketchjax.status import ConvergenceWarning, Status
 
 __all__ = [
+    "Columns",
     "ConvergenceWarning",
     "CountSketch",
     "Gaussian",
+    "LowRank",
     "MSketch",
     "RowSample",
     "SRHT",
+    "SVD",
     "Sketch",
     "SparseSign",
     "Stable",
     "Status",
+    "Subspace",
     "fwht",
     "leverage_sample",
     "leverage_scores",
@@ -42,9 +50,14 @@ __all__ = [
     "lewis_weights",
     "losses",
     "residual_sample",
+    "robust_low_rank",
+    "robust_subspace",
+    "select_columns",
     "sensitivity_sample",
     "sketch_size",
+    "svd",
     "tree_sketch",
     "tree_unsketch",
     "uniform_sample",
+    "weak_coreset",
 ]

@@ -1,0 +1,116 @@
+"""Checks and conventions that every low-rank call shares."""
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sketchjax.inputs import Matrix, as_matrix, as_size, numeric
+from sketchjax.losses import Loss
+from sketchjax.status import Status
+from sketchjax.tracing import is_traced
+
+T = TypeVar("T")
+
+
+def matrix_and_rank(A: Any, rank: Any) -> tuple[Matrix, int]:
+    """A as a `Matrix`, and a rank that its shape allows."""
+    matrix, rank = as_matrix(A), as_size(rank, "rank")
+    if rank > min(matrix.shape):
+        raise ValueError(
+            f"rank must be at most {min(matrix.shape)} for A of shape {matrix.shape}, got {rank}"
+        )
+    return matrix, rank
+
+
+def new_rows(A: Any, width: int, dtype: np.dtype) -> Matrix:
+    """Rows to pass through a fit of `width` columns."""
+    matrix = as_matrix(A, dtype=dtype)
+    if matrix.shape[1] != width:
+        raise ValueError(f"A has {matrix.shape[1]} columns, but the fit has {width}")
+    return matrix
+
+
+def as_flag(value: Any, name: str) -> bool:
+    """A switch that selects code, checked."""
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, and static under jit; got {value!r}")
+    return bool(value)
+
+
+def as_positive(value: Any, name: str, dtype: np.dtype) -> Any:
+    """One positive number, or None. A traced value is checked later, by `all_positive`."""
+    if value is None:
+        return None
+    value = numeric(value, name)
+    if value.ndim:
+        raise ValueError(f"{name} must be a single number, but its shape is {value.shape}")
+    if not is_traced(value) and not 0 < float(value) < np.inf:
+        raise ValueError(f"{name} must be positive and finite, got {value}")
+    return value.astype(dtype)
+
+
+def all_positive(*values: jax.Array | None) -> jax.Array:
+    """Whether every number that is given is positive and finite."""
+    checks = [(value > 0) & jnp.isfinite(value) for value in values if value is not None]
+    return jnp.all(jnp.asarray(checks, bool))
+
+
+def as_loss(loss: Any, dtype: np.dtype) -> Loss:
+    """`loss` with its parameters in the data's precision."""
+    if not isinstance(loss, Loss):
+        hint = f"; call it: {loss.__name__}()" if isinstance(loss, type) else ""
+        raise TypeError(f"loss must be a Loss such as L1() or Huber(), got {loss!r}{hint}")
+    if any(np.ndim(leaf) for leaf in jax.tree.leaves(loss)):
+        raise ValueError(f"the parameters of {loss!r} must be single numbers; use vmap for several")
+    return jax.tree.map(lambda leaf: numeric(leaf, "loss").astype(dtype), loss)
+
+
+def earlier_result(init: Any, kind: type[T], caller: str) -> T:
+    """`init`, checked to be a result of the same call."""
+    if not isinstance(init, kind):
+        raise TypeError(f"init must be an earlier result of {caller}, got {type(init).__name__}")
+    return init
+
+
+def status_of(*failures: tuple[Any, Any]) -> jax.Array:
+    """The code of the first failure that happened, or of `CONVERGED`."""
+    code = jnp.int32(Status.CONVERGED)
+    for happened, status in reversed(failures):
+        code = jnp.where(happened, jnp.asarray(status, jnp.int32), code)
+    return code
+
+
+def nan_if_failed(status_code: jax.Array, arrays: T) -> T:
+    """The arrays, or NaN in their place."""
+    failed = status_code >= int(Status.NONFINITE)
+    return jax.tree.map(lambda array: jnp.where(failed, jnp.nan, array), arrays)
+
+
+@jax.custom_jvp
+def gated(sound: jax.Array, inputs: T) -> T:
+    """`inputs` unchanged, but a problem that is not `sound` adds zero to their gradients."""
+    return inputs
+
+
+@gated.defjvp
+def _gated_jvp(primals: Any, tangents: Any) -> Any:
+    def gate(tangent: jax.Array) -> jax.Array:
+        if tangent.dtype == jax.dtypes.float0:
+            return tangent
+        return jnp.where(primals[0], tangent, 0)
+
+    return gated(*primals), jax.tree.map(gate, tangents[1])
+
+
+def describe(result: Any, shape: tuple[int, ...], **fields: Any) -> str:
+    """One readable line for a result, also when it is batched or traced."""
+    parts = [" × ".join(map(str, shape))]
+    with np.printoptions(precision=4, threshold=8, edgeitems=3):
+        for name, value in fields.items():
+            if isinstance(value, jax.Array) and not is_traced(value):
+                value = np.asarray(value)
+                value = f"{value:.6g}" if value.ndim == 0 else value
+            parts.append(f"{name}={value}")
+    return f"{type(result).__name__}({', '.join(parts)}, status: {result.status})"

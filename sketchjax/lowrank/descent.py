@@ -1,0 +1,235 @@
+"""Reweighted alternating least squares with momentum, for rows and for entries alike."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.flatten_util import ravel_pytree
+
+from sketchjax.lowrank.arguments import status_of
+from sketchjax.lowrank.goal import Goal, spread_of
+from sketchjax.lowrank.krylov import solve_symmetric
+from sketchjax.status import Status
+from sketchjax.tracing import select, when
+
+
+class Residuals(NamedTuple):
+    """The residuals that set the scale. `weights` make their sums stand for the whole."""
+
+    values: jax.Array
+    weights: jax.Array | None
+    informative: jax.Array | None = None  # where the data is not zero
+    cache: Any = None
+
+
+class Move(NamedTuple):
+    point: Any
+    gain: jax.Array  # the squared length of the step, in the weighted metric
+    size: jax.Array  # the gain that rounding errors alone would give, over eps²
+    cost: jax.Array  # before the step; only steep losses need it
+
+
+class Problem(Protocol):
+    """Data, and a model with a `point` for its parameters. The first leaf is the row space."""
+
+    def residuals(self, point: Any) -> Residuals: ...
+
+    def improve(self, point: Any, cache: Any, goal: Goal, level: jax.Array, warm: Any) -> Move: ...
+
+    def retract(self, point: Any) -> Any:
+        """The same model in the form that `improve` expects."""
+
+    def gradient(self, point: Any, goal: Goal, level: jax.Array) -> Any: ...
+
+    def tangent(self, point: Any, change: Any) -> Any:
+        """`change` without the part that only reparametrises the model."""
+
+    def preconditioner(self, point: Any, goal: Goal, level: jax.Array) -> Callable[[Any], Any]: ...
+
+
+class Solution(NamedTuple):
+    point: Any
+    level: jax.Array
+    spread: jax.Array
+    steps: jax.Array
+    converged: jax.Array
+
+
+class _State(NamedTuple):
+    trial: Any
+    accepted: Any  # the last trial that did not raise the cost
+    solution: Solution
+    guide: jax.Array
+    share: jax.Array
+    streak: jax.Array
+    cost: jax.Array
+    gain: jax.Array
+
+
+def descend(problem: Problem, goal: Goal, start: Any, share: Any) -> Solution:
+    """Iterate from `start` to a stationary point, and the level to its fixed point.
+
+    The level starts at `share` times the spread of the residuals, and follows them down. Whenever
+    they stop falling the share halves, until the level is the goal's own. A wide level smooths
+    away poor local optima, and reweighting converges fastest when level and residuals are alike.
+    """
+    eps = jnp.finfo(goal.typical.dtype).eps
+
+    def advance(state: _State) -> _State:
+        last = state.solution
+        r, weights, informative, cache = problem.residuals(state.trial)
+        spread = guide = spread_of(r, weights, jnp.maximum(last.spread, goal.resolution))
+        mass = jnp.ones_like(r) if weights is None else weights
+        if informative is not None:
+            # Where most of the data is zero, a zero fit must not pass for an exact one.
+            guide = when(
+                jnp.any(~informative & (mass > 0)),
+                lambda _: spread_of(r, mass * informative, jnp.maximum(state.guide, spread)),
+                spread,
+            )
+        first = last.steps == 0
+        guide = jnp.where(first, guide, jnp.maximum(guide, 0.2 * state.guide))
+        share = jnp.where(~first & (guide > 0.8 * state.guide), state.share / 2, state.share)
+        target = goal.level(spread, jnp.where(first, jnp.abs(r * (mass > 0)).max(), last.level))
+        level = jnp.maximum(target, jnp.where(goal.robust, share * guide, 0))
+        drift = jnp.abs(level - last.level)
+        arrived = level == target
+        # Halving small changes keeps the median from cycling.
+        near = arrived & (drift < 0.1 * level) & (last.steps > 20)
+        level = jnp.where(near, (level + last.level) / 2, level)
+        warm = (share >= 1) & (guide > goal.resolution)
+
+        move = problem.improve(state.trial, cache, goal, level, warm)
+        pull = mass * goal.weight(r, level, warm) * jnp.abs(r)
+        budget = (pull * jnp.minimum(jnp.abs(r), jnp.maximum(goal.typical, spread))).sum()
+        noise = ((4 + last.steps / 4) * eps) ** 2 * move.size
+        slack = jnp.where(goal.kinked, 0.05, 10 * goal.tol) * level + goal.resolution / 2
+        settled = arrived & ((drift <= slack) | first & ~jnp.asarray(goal.estimates_scale))
+        # An exact fit is worth finishing: its last few rows barely show in the cost.
+        finishing = (level <= goal.resolution) & (move.gain < 0.9 * state.gain)
+        converged = settled & (move.gain <= jnp.where(finishing, 0, goal.tol**2 * budget) + noise)
+        if not goal.loss.convex:
+            converged &= ~warm
+
+        new, before, tried = (jax.tree.leaves(p)[0] for p in (move.point, last.point, state.trial))
+        onwards = (jnp.vdot(new - tried, new - before, precision="highest") > 0) & (
+            level > 0.4 * last.level
+        )
+        streak = jnp.where(onwards & ~first, state.streak + 1, 0)
+        push = jnp.maximum(streak - 1, 0).astype(level.dtype) / (streak + 2).astype(level.dtype)
+        trial = jax.tree.map(lambda a, b: a + push * (a - b), move.point, last.point)
+        solution = Solution(move.point, level, spread, last.steps + 1, converged)
+        after = _State(trial, state.trial, solution, guide, share, streak, move.cost, move.gain)
+        if goal.may_be_steep:
+            worse = goal.steep & (level == last.level) & ~(move.cost <= state.cost * (1 + 64 * eps))
+            after = select(worse, _backtracked(state), after)
+        return after._replace(trial=problem.retract(after.trial))
+
+    def unfinished(state: _State) -> jax.Array:
+        return (
+            ~jnp.isnan(state.gain)
+            & ~state.solution.converged
+            & (state.solution.steps < goal.max_steps)
+        )
+
+    size, zero = goal.typical, jnp.int32(0)
+    blank = Solution(start, jnp.zeros_like(size), size, zero, jnp.asarray(False))
+    share = jnp.asarray(share, size.dtype)
+    state = _State(start, start, blank, size, share, zero, size * jnp.inf, size * jnp.inf)
+    found = lax.while_loop(unfinished, advance, state).solution
+    return found._replace(point=problem.retract(found.point))
+
+
+def final_status(code: jax.Array, found: Solution, goal: Goal) -> jax.Array:
+    """The status of a finished descent, unless `code` already names a failure."""
+    finite = jnp.isfinite(ravel_pytree(found.point)[0]).all()
+    return status_of(
+        (code != 0, code),
+        (~finite, Status.NONFINITE),
+        (~found.converged, Status.MAX_STEPS),
+        (goal.is_exact(found.level), Status.EXACT_FIT),
+    )
+
+
+def _backtracked(state: _State) -> _State:
+    trial = jax.tree.map(lambda a, b: (a + b) / 2, state.trial, state.accepted)
+    solution = state.solution._replace(point=state.accepted, steps=state.solution.steps + 1)
+    return state._replace(trial=trial, solution=solution, streak=jnp.int32(0))
+
+
+@jax.custom_jvp
+def at_level(problem: Problem, goal: Goal, point: Any, level: jax.Array) -> Any:
+    """A constant stationary `point`, as a differentiable function of the other arguments."""
+    return point
+
+
+@at_level.defjvp
+def _at_level_jvp(primals: Any, tangents: Any) -> Any:
+    problem, goal, anchor, level = primals
+    point = at_level(*primals)
+    moved = tangents[0], tangents[1], tangents[3]
+    return point, _response(problem, goal, level, anchor, point)(moved)
+
+
+@jax.custom_jvp
+def with_derivatives(
+    problem: Problem, goal: Goal, point: Any, level: jax.Array
+) -> tuple[Any, jax.Array]:
+    """The same for a stationary point together with the level that its residuals set."""
+    return point, level
+
+
+@with_derivatives.defjvp
+def _with_derivatives_jvp(primals: Any, tangents: Any) -> Any:
+    problem, goal, anchor, anchor_level = primals
+    point, level = with_derivatives(*primals)
+    respond = _response(problem, goal, level, anchor, point)
+
+    def target(point: Any, problem: Problem, goal: Goal) -> jax.Array:
+        r, weights, *_ = problem.residuals(point)
+        return goal.level(spread_of(r, weights, goal.typical), anchor_level)
+
+    # The level moves the point, and the point moves the level: eliminate that one unknown.
+    motion, along = respond((*tangents[:2], None)), respond((None, None, jnp.ones_like(level)))
+    feedback = jax.jvp(lambda point: target(point, problem, goal), (point,), (along,))[1]
+    shift = jax.jvp(target, (point, problem, goal), (motion, *tangents[:2]))[1]
+    shift /= jnp.where(jnp.abs(1 - feedback) > 1e-3, 1 - feedback, 1)
+    return (point, level), (jax.tree.map(lambda a, b: a + shift * b, motion, along), shift)
+
+
+def _response(
+    problem: Problem, goal: Goal, level: jax.Array, anchor: Any, point: Any
+) -> Callable[[tuple], Any]:
+    """The implicit function theorem: from tangents of (problem, goal, level) to that of `point`.
+
+    `anchor` is the value of `point` as a constant. A tangent of None stands for zero.
+    """
+    flat, unflatten = ravel_pytree(point)
+    data = problem, goal, level
+
+    def confined(change: Any) -> jax.Array:
+        return ravel_pytree(problem.tangent(anchor, change))[0]
+
+    def gradient(point: Any, problem: Problem, goal: Goal, level: jax.Array) -> jax.Array:
+        return confined(problem.gradient(point, goal, level))
+
+    hessian = jax.linearize(lambda x: gradient(unflatten(x), *data), flat)[1]
+    fixed_problem, *fixed = lax.stop_gradient(data)
+    approximate = fixed_problem.preconditioner(anchor, *fixed)
+
+    def respond(tangents: tuple) -> Any:
+        moving = {i: tangent for i, tangent in enumerate(tangents) if tangent is not None}
+
+        def force(parts: dict[int, Any]) -> jax.Array:
+            return gradient(point, *(parts.get(i, part) for i, part in enumerate(data)))
+
+        change = solve_symmetric(
+            lambda x: hessian(confined(unflatten(x))),
+            -jax.jvp(force, ({i: data[i] for i in moving},), (moving,))[1],
+            lambda x: confined(approximate(unflatten(x))),
+        )
+        return unflatten(confined(unflatten(change)))
+
+    return respond

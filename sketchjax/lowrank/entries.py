@@ -1,0 +1,164 @@
+"""A weighted matrix that is read in dense blocks of rows, whether it is stored dense or sparse."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from sketchjax.inputs import Matrix
+from sketchjax.linalg.blocking import block_length
+from sketchjax.linalg.dense import Dense, dot, transposed_dot
+from sketchjax.tracing import pytree
+
+_SAMPLE_SIZE = 1 << 16
+
+
+class Block(NamedTuple):
+    """Some rows. Missing entries hold zero. `fresh` is 0 in rows that an earlier block had too."""
+
+    values: jax.Array
+    weights: jax.Array | None
+    fresh: jax.Array
+
+    def weighted(self, x: jax.Array) -> jax.Array:
+        return x if self.weights is None else jnp.where(self.weights > 0, self.weights * x, 0)
+
+
+class Sample(NamedTuple):
+    """A few entries of each row, at `columns`. No `columns` means all of them."""
+
+    columns: jax.Array | None
+    values: jax.Array
+    weights: jax.Array | None
+
+
+@pytree
+class Entries:
+    """matrix/unit, with weights/weight_unit. Zeros that are not stored are entries too."""
+
+    matrix: Matrix
+    weights: Matrix | None = None
+    unit: jax.Array | float = 1.0
+    weight_unit: jax.Array | float = 1.0
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.matrix.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.matrix.dtype
+
+    @property
+    def T(self) -> "Entries":
+        def flip(matrix: Any) -> Any:
+            return Dense(matrix.values.T) if isinstance(matrix, Dense) else matrix and matrix.T
+
+        return dataclasses.replace(self, matrix=flip(self.matrix), weights=flip(self.weights))
+
+    def _block(self, read: Callable[[Matrix], jax.Array], fresh: jax.Array) -> Block:
+        values = read(self.matrix)
+        if self.weights is None:
+            return Block(values * (1 / self.unit), None, fresh)
+        weights = read(self.weights) * (1 / self.weight_unit)
+        return Block(jnp.where(weights > 0, values, 0) * (1 / self.unit), weights, fresh)
+
+    def take(self, indices: jax.Array) -> Block:
+        return self._block(
+            lambda matrix: matrix.take(indices), jnp.ones((len(indices), 1), self.dtype)
+        )
+
+    def fold(
+        self, visit: Callable[..., tuple[Any, Any]], *per_row: Any, extra: int | None = None
+    ) -> Any:
+        """`visit(block, *its part of per_row)` gives (sums, rows): add up the one, stack the other.
+
+        With `extra`, the numbers that `visit` keeps for each row, blocks are sized for the cache.
+        Otherwise dense data is one block, whose gradient is then written only once.
+        """
+        n, d = self.shape
+        stored = [
+            m.values.size for m in (self.matrix, self.weights) if m and not isinstance(m, Dense)
+        ]
+        # Filling a sparse block reads every stored entry, so it should hold at least as many.
+        length = block_length(n, d + (extra or 0), self.dtype, at_least=sum(stored) // d + 16)
+        if length >= n or (extra is None and not stored):
+            whole = self._block(lambda matrix: _rows(matrix, 0, n), jnp.ones((n, 1), self.dtype))
+            return visit(whole, *per_row)
+
+        @jax.checkpoint
+        def at(due: jax.Array) -> tuple[Any, Any]:
+            start = jnp.minimum(due, n - length)
+            fresh = (jnp.arange(length) >= due - start)[:, None].astype(self.dtype)
+            parts = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, length), per_row)
+            return visit(self._block(lambda matrix: _rows(matrix, start, length), fresh), *parts)
+
+        def step(total: Any, due: jax.Array) -> tuple[Any, Any]:
+            sums, rows = at(due)
+            return jax.tree.map(jnp.add, total, sums), rows
+
+        def joined(rows: jax.Array) -> jax.Array:
+            return jnp.concatenate(
+                [rows[:-1].reshape(-1, *rows.shape[2:]), rows[-1, -n % length :]]
+            )
+
+        starts = jnp.arange(0, n, length, dtype=jnp.int32)
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(at, starts[0])[0])
+        sums, rows = lax.scan(step, zeros, starts)
+        return sums, jax.tree.map(joined, rows)
+
+    def times(self, x: jax.Array) -> jax.Array:
+        """self @ x, with zero for missing entries."""
+        return self.fold(lambda block: (None, dot(block.values, x)))[1]
+
+    def transposed_times(self, y: jax.Array) -> jax.Array:
+        """self.T @ y, likewise."""
+        return self.fold(lambda block, y: (transposed_dot(block.values, y * block.fresh), None), y)[
+            0
+        ]
+
+    def row_costs(
+        self, left: jax.Array, right: jax.Array, cost: Callable[..., jax.Array]
+    ) -> jax.Array:
+        """For each row, Σ weight·cost(residual, fit) against left @ right.T."""
+
+        def visit(block: Block, left: jax.Array) -> tuple[None, jax.Array]:
+            fit = dot(left, right.T)
+            return None, block.weighted(cost(block.values - fit, fit)).sum(1)
+
+        return self.fold(visit, left)[1]
+
+    def sample(self) -> Sample:
+        """Every entry of a small matrix. Of a large one, a fixed lattice that follows the weights."""
+        n, d = self.shape
+        count = -(-_SAMPLE_SIZE // n)
+        if count >= d:
+            return Sample(None, *self.fold(lambda block: (None, block[:2]))[1])
+        phase = (jnp.arange(n, dtype=jnp.uint32) * np.uint32(0x9E3779B9) >> 16).astype(self.dtype)
+        places = ((phase[:, None] + 0.5) / 2**16 + jnp.arange(count, dtype=self.dtype)) / count
+
+        def visit(block: Block, places: jax.Array) -> tuple[None, Sample]:
+            if block.weights is None:
+                columns, total = (places * d).astype(jnp.int32), jnp.full_like(places, d)
+            else:
+                ends = jnp.cumsum(lax.stop_gradient(block.weights), 1)
+                total = jnp.broadcast_to(ends[:, -1:], places.shape)
+                columns = jax.vmap(jnp.searchsorted)(ends, places * total)
+            columns = jnp.minimum(columns, d - 1)
+            return None, Sample(
+                columns, jnp.take_along_axis(block.values, columns, 1), total / count
+            )
+
+        return self.fold(visit, places)[1]
+
+
+def _rows(matrix: Matrix, start: Any, length: int) -> jax.Array:
+    if isinstance(matrix, Dense):
+        return lax.dynamic_slice_in_dim(matrix.values, start, length)
+    local = jnp.where(matrix.rows < start, length, matrix.rows - start)
+    block = jnp.zeros((length, matrix.shape[1]), matrix.dtype)
+    return block.at[local, matrix.columns].add(matrix.values, mode="drop")

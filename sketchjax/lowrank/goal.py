@@ -1,0 +1,195 @@
+"""What a robust low-rank fit minimises: a loss, and the level at which it is applied.
+
+One number, the level, stands for whatever the loss needs:
+
+- for a loss with a cut-off, it is the scale s;
+- for a loss with a kink at zero (L1, Quantile, Lp with p < 2), it is the width over which the kink
+  is rounded, a small share of the typical residual;
+- for the other powers it only keeps the numbers in range.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from sketchjax import losses
+from sketchjax.inputs import as_size
+from sketchjax.linalg.selection import weighted_median
+from sketchjax.losses import Loss
+from sketchjax.lowrank import arguments
+from sketchjax.status import Status
+from sketchjax.tracing import pytree, static
+
+_NORMAL_MEDIAN = 0.6744897501960817
+_MAX_STEPS = 2000
+_AT_MOST_QUADRATIC = (losses.L1, losses.L2, losses.Quantile, losses.Huber, losses.L1L2)
+_AT_MOST_QUADRATIC += (losses.Fair, losses.Tukey, losses.Cauchy)  # type: ignore[assignment]
+
+
+class Options(NamedTuple):
+    """The caller's choices, checked."""
+
+    loss: Loss
+    scale: Any
+    tol: Any
+    max_steps: Any
+
+    @classmethod
+    def checked(cls, loss: Any, scale: Any, tol: Any, max_steps: Any, dtype: Any) -> "Options":
+        if not isinstance(max_steps, jax.core.Tracer):
+            max_steps = _MAX_STEPS if max_steps is None else as_size(max_steps, "max_steps")
+        return cls(
+            arguments.as_loss(loss, dtype),
+            arguments.as_positive(scale, "scale", dtype),
+            arguments.as_positive(tol, "tol", dtype),
+            max_steps,
+        )
+
+    def invalid(self) -> tuple[jax.Array, Status]:
+        valid = arguments.all_positive(self.scale, self.tol) & jnp.all(self.loss.in_range())
+        return ~valid, Status.BAD_PARAMETER
+
+
+@pytree
+class Goal:
+    """A loss in the solver's units. `scale` is None where it is estimated or not needed.
+
+    `typical` is the usual size of the data, and residuals under `resolution` are rounding errors.
+    """
+
+    loss: Loss
+    scale: jax.Array | None
+    typical: jax.Array
+    resolution: jax.Array
+    tol: jax.Array
+    max_steps: jax.Array
+    rounding: float = static()
+
+    @classmethod
+    def of(
+        cls,
+        options: Options,
+        unit: Any,
+        typical: jax.Array,
+        rounding: float,
+        kinked_tol: float = 0.0,
+        offset: jax.Array | float = 0.0,
+    ) -> "Goal":
+        """For data divided by `unit`. A kink is rounded over `rounding` times the spread."""
+        loss, scale, eps = options.loss, options.scale, jnp.finfo(typical.dtype).eps
+        if loss.scale_free:
+            # A smoothed quantile loss is stated in the data's own units.
+            scale = 1 if getattr(loss, "smooth", None) is not None else None
+        tol = options.tol
+        if tol is None:
+            tol = 1e-4 if typical.dtype == jnp.float32 else 1e-7
+            tol = jnp.where(_is_kinked(loss, scale), max(tol, kinked_tol), tol)
+        typical, offset = lax.stop_gradient((typical, offset))
+        return cls(
+            loss,
+            None if scale is None else scale / unit,
+            typical,
+            8 * eps * (typical + offset),
+            lax.stop_gradient(jnp.asarray(tol, typical.dtype)),
+            jnp.asarray(options.max_steps, jnp.int32),
+            rounding,
+        )
+
+    @property
+    def homogeneous(self) -> bool:
+        return self.loss.scale_free and self.scale is None
+
+    @property
+    def estimates_scale(self) -> bool:
+        return not self.loss.scale_free and self.scale is None
+
+    @property
+    def kinked(self) -> Any:
+        return _is_kinked(self.loss, self.scale)
+
+    @property
+    def may_be_steep(self) -> bool:
+        return type(self.loss) not in _AT_MOST_QUADRATIC
+
+    @property
+    def steep(self) -> Any:
+        """Whether the loss grows faster than a square, so that reweighting would overshoot."""
+        if not self.may_be_steep:
+            return False
+        probe = jnp.asarray(2, self.typical.dtype)
+        return self.loss.curvature(probe) > 1.001 * self.loss.weight(probe)
+
+    @property
+    def robust(self) -> Any:
+        """Whether large residuals get less weight than least squares gives them."""
+        return self.kinked if self.homogeneous else ~jnp.asarray(self.steep)
+
+    def level(self, spread: jax.Array, otherwise: jax.Array) -> jax.Array:
+        """The level at a solution whose residuals have this `spread`."""
+        if self.scale is not None:
+            return jnp.maximum(self.scale, self.resolution)
+        if self.homogeneous:
+            spread = jnp.where(self.kinked, self.rounding * spread, otherwise)
+        return jnp.maximum(spread, self.resolution)
+
+    def _argument(self, r: jax.Array, level: jax.Array) -> jax.Array:
+        u = r * (1 / level)
+        if not self.homogeneous:
+            return u
+        width = jnp.where(self.kinked, 1, jnp.finfo(r.dtype).eps).astype(r.dtype)
+        return jnp.where(jnp.abs(u) > width, u, jnp.where(u < 0, -width, width))
+
+    def weight(self, r: jax.Array, level: jax.Array, warm: Any = False) -> jax.Array:
+        """ψ(r)/r up to a constant. While `warm`, a loss that is not convex gives way to L1."""
+        weight = self.loss.weight(self._argument(r, level))
+        if self.loss.convex or warm is False:
+            return weight
+        return jnp.where(warm, level / jnp.maximum(jnp.abs(r), level), weight)
+
+    def curvature(self, r: jax.Array, level: jax.Array, weight: jax.Array) -> jax.Array:
+        """The curvature of the quadratic that stands in for the loss during one step."""
+        if not self.may_be_steep and not isinstance(self.loss, losses.Quantile):
+            return weight
+        u = self._argument(r, level)
+        # An asymmetric loss may be steeper on the other side of zero.
+        other = weight if type(self.loss).symmetric is True else self.loss.weight(-u)
+        return jnp.maximum(jnp.maximum(weight, other), self.loss.curvature(u))
+
+    def cost(self, r: jax.Array, level: jax.Array) -> jax.Array:
+        """The loss up to a constant that depends on `level` alone."""
+        return self.loss(r / level)
+
+    def objective(self, r: jax.Array, level: jax.Array, unit: Any) -> jax.Array:
+        """s²·M(r/s) in the caller's units."""
+        if self.homogeneous:
+            return self.loss(r * unit)
+        scale = level if self.scale is None else self.scale
+        return self.loss(r / scale) * (scale * unit) * (scale * unit)
+
+    def is_exact(self, level: jax.Array) -> jax.Array:
+        """Whether the estimated scale has fallen to zero."""
+        return (level <= self.resolution) & self.estimates_scale
+
+    def reported_scale(self, level: jax.Array, unit: Any) -> jax.Array:
+        if self.loss.scale_free:
+            return jnp.ones_like(level)
+        return (
+            jnp.where(self.is_exact(level), 0, level if self.scale is None else self.scale) * unit
+        )
+
+
+def _is_kinked(loss: Loss, scale: Any) -> Any:
+    if not loss.scale_free or scale is not None or isinstance(loss, losses.L2):
+        return False
+    if isinstance(loss, losses.L1 | losses.Quantile):
+        return True
+    return lax.stop_gradient(loss.weight(jnp.float32(1)) > 1.001 * loss.weight(jnp.float32(16)))
+
+
+def spread_of(residuals: jax.Array, weights: jax.Array | None, guess: jax.Array) -> jax.Array:
+    """median(|r|)/0.67449, which is the standard deviation of normal residuals."""
+    flat = None if weights is None else weights.ravel()
+    median = weighted_median(jnp.abs(residuals).ravel(), flat, guess * _NORMAL_MEDIAN)
+    return jnp.where(jnp.isfinite(median), median, 0) / _NORMAL_MEDIAN

@@ -1,0 +1,172 @@
+"""Rows as points, and their distances to a subspace."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from sketchjax.linalg.batched import solve_many
+from sketchjax.linalg.dense import Dense, dot, transposed_dot
+from sketchjax.linalg.sparse import Sparse
+from sketchjax.lowrank.descent import Move, Residuals
+from sketchjax.lowrank.goal import Goal
+from sketchjax.lowrank.power import gaussian, orthonormal
+from sketchjax.lowrank.view import View
+from sketchjax.tracing import pytree, when
+
+_PROBES = 4
+
+
+class Flat(NamedTuple):
+    """The span of `basis`, moved by `offset` unless that is None."""
+
+    basis: jax.Array
+    offset: jax.Array | None
+
+
+def safe_sqrt(x: jax.Array) -> jax.Array:
+    """A root whose derivative at zero is zero."""
+    return jnp.where(x <= 0, 0, jnp.sqrt(jnp.where(x <= 0, 1, x)))
+
+
+def _stored_squares(matrix: Sparse) -> jax.Array:
+    """The squared lengths of the rows, after adding up entries that share a position."""
+    rows, columns, count = matrix.rows, matrix.columns, len(matrix.values)
+
+    def leaders(order: jax.Array) -> jax.Array:
+        r, c, order = lax.sort((rows, columns, order), num_keys=2)
+        new = (r != jnp.roll(r, 1)) | (c != jnp.roll(c, 1))
+        first = lax.cummax(jnp.where(new, jnp.arange(count, dtype=jnp.int32), 0))
+        return order.at[order].set(order[first])
+
+    rising = (rows[1:] > rows[:-1]) | (rows[1:] == rows[:-1]) & (columns[1:] > columns[:-1])
+    leader = when(~rising.all(), leaders, jnp.arange(count, dtype=jnp.int32))
+    merged = jax.ops.segment_sum(matrix.values, leader, count)
+    return jax.ops.segment_sum(merged**2, rows, matrix.shape[0])
+
+
+@pytree
+class Rows:
+    """Weighted points. `beyond` is each one's squared distance to the space they are given in."""
+
+    view: View
+    weights: jax.Array | None = None
+    beyond: jax.Array | float = 0.0
+    stored: jax.Array | None = None  # for sparse rows, their squared lengths
+
+    @classmethod
+    def of(cls, view: View, weights: jax.Array | None = None) -> "Rows":
+        if isinstance(view.matrix, Dense):
+            return cls(view, weights)
+        scaled = view.matrix.with_values(view.matrix.values / view.unit)
+        return cls(view, weights, stored=_stored_squares(scaled))
+
+    def _shifted(self, offset: jax.Array | None) -> View:
+        view = self.view
+        if offset is None:
+            return view
+        center = offset * view.unit + (0 if view.center is None else view.center)
+        return View(view.matrix, center, view.unit)
+
+    def squared_lengths(self, offset: jax.Array | None = None) -> jax.Array:
+        view = self._shifted(offset)
+        if self.stored is None:
+            return (_explicit(view) ** 2).sum(1)
+        if view.center is None:
+            return self.stored
+        center = view.center / view.unit
+        cross = view.times(center[:, None])[:, 0]
+        return jnp.maximum(self.stored - 2 * cross - (center**2).sum(), 0)
+
+    def project(self, flat: Flat, basis_is_orthonormal: bool = True) -> tuple[jax.Array, jax.Array]:
+        """The coordinates of the rows in `flat`, and their squared distances to it."""
+        view, V = self._shifted(flat.offset), flat.basis
+        dual = V if basis_is_orthonormal else jnp.linalg.solve(transposed_dot(V, V), V.T).T
+        if self.stored is None:
+            Y = view.times(V)
+            return Y, ((_explicit(view) - dot(Y, dual.T)) ** 2).sum(1) + self.beyond
+        probes = gaussian(jax.random.key(0), len(V), _PROBES, V.dtype)
+        probes -= dot(dual, transposed_dot(V, probes))
+        Y, probed = jnp.split(view.times(jnp.concatenate([V, probes], 1)), [V.shape[1]], 1)
+        inside = Y if basis_is_orthonormal else dot(Y, transposed_dot(dual, dual))
+        lengths = self.squared_lengths(flat.offset)
+        squares = lengths - (Y * inside).sum(1)
+        # Where the difference is lost to rounding, a random projection still resolves it.
+        lost = squares < 32 * jnp.finfo(V.dtype).eps * (lengths + self.stored)
+        return Y, jnp.where(lost, (probed**2).sum(1), squares) + self.beyond
+
+    def residuals(self, point: Flat) -> Residuals:
+        Y, squares = self.project(point)
+        distances = safe_sqrt(squares)
+        return Residuals(distances, self.weights, cache=(Y, distances))
+
+    def _weighted(self, values: jax.Array) -> jax.Array:
+        return values if self.weights is None else values * self.weights
+
+    def improve(
+        self,
+        point: Flat,
+        cache: tuple[jax.Array, jax.Array],
+        goal: Goal,
+        level: jax.Array,
+        warm: bool,
+    ) -> Move:
+        """Regress the rows on their coordinates, with the weights of the loss."""
+        (Y, distances), view = cache, self._shifted(point.offset)
+        weight = goal.weight(distances, level)
+        Y = _with_ones(Y, point)
+        weighted = Y * self._weighted(weight)[:, None]
+        gram = transposed_dot(weighted, Y)
+        force = self.tangent(point, _unpacked(view.transposed_times(weighted), point))
+        step = solve_many(gram, _packed(force).T).T
+        gain = (step * _packed(force)).sum()
+        size = jnp.trace(gram[: point.basis.shape[1]])
+        if view.center is not None:
+            size += gram[-1, -1] * ((view.center / view.unit) ** 2).sum()
+        cost = jnp.zeros_like(gain)
+        if goal.may_be_steep:
+            cost = self._weighted(goal.cost(distances, level)).sum()
+        return Move(_unpacked(_packed(point) + step, point), gain, size, cost)
+
+    def retract(self, point: Flat) -> Flat:
+        return Flat(orthonormal(point.basis), point.offset)
+
+    def gradient(self, point: Flat, goal: Goal, level: jax.Array) -> Flat:
+        squares, pull_back = jax.vjp(lambda flat: self.project(flat, False)[1], point)
+        return pull_back(self._weighted(goal.weight(safe_sqrt(squares), level)) / 2)[0]
+
+    def tangent(self, point: Flat, change: Flat) -> Flat:
+        packed = _packed(change)
+        return _unpacked(packed - dot(point.basis, transposed_dot(point.basis, packed)), point)
+
+    def preconditioner(self, point: Flat, goal: Goal, level: jax.Array) -> Callable[[Flat], Flat]:
+        Y, squares = self.project(point)
+        Y = _with_ones(Y, point)
+        gram = transposed_dot(
+            Y * self._weighted(goal.weight(safe_sqrt(squares), level))[:, None], Y
+        )
+        # Directions that hold only rounding errors have no derivative.
+        energy = jnp.diagonal(gram)
+        live = energy > (16 * jnp.finfo(Y.dtype).eps) ** 2 * energy.max()
+        inverse = solve_many(gram * live * live[:, None], jnp.eye(len(gram), dtype=Y.dtype))
+        return lambda change: _unpacked(dot(_packed(change), inverse), point)
+
+
+def _explicit(view: View) -> jax.Array:
+    """The entries of a dense view, for expressions that XLA fuses."""
+    values = view.matrix.values
+    return (values if view.center is None else values - view.center) * (1 / view.unit)
+
+
+def _with_ones(Y: jax.Array, point: Flat) -> jax.Array:
+    return Y if point.offset is None else jnp.pad(Y, ((0, 0), (0, 1)), constant_values=1)
+
+
+def _packed(flat: Flat) -> jax.Array:
+    return flat.basis if flat.offset is None else jnp.column_stack(flat)
+
+
+def _unpacked(packed: jax.Array, like: Flat) -> Flat:
+    return Flat(packed, None) if like.offset is None else Flat(packed[:, :-1], packed[:, -1])

@@ -1,0 +1,104 @@
+"""The search for a good subspace among points of low dimension: many starts, a few steps each."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from sketchjax.linalg.dense import Dense, dot, transposed_dot
+from sketchjax.losses import Lp
+from sketchjax.lowrank import relaxation
+from sketchjax.lowrank.descent import descend
+from sketchjax.lowrank.goal import Goal
+from sketchjax.lowrank.power import orthonormal
+from sketchjax.lowrank.rows import Flat, Rows, safe_sqrt
+from sketchjax.lowrank.view import View
+from sketchjax.sketches.row_sample import draw
+from sketchjax.tracing import when
+
+_STEPS = 12
+_SCORING_WORK = 2 * 10**7
+
+
+def search(key: jax.Array, rows: Rows, goal: Goal, rank: int, center: bool) -> Flat:
+    """The best of several local fits to dense `rows`, which must have weights."""
+    points, weights = rows.view.matrix.values, rows.weights
+    assert weights is not None
+    subset_key, rounding_key = jax.random.split(key)
+    draws = min(max(_SCORING_WORK // (points.size * rank), 4), 1024)
+    kept = min(max(draws // 16, 4), 24)
+
+    subsets = _through_subsets(subset_key, points, weights, rank, center, draws)
+    if isinstance(goal.loss, Lp) and rank < points.shape[1]:
+        subsets = when(goal.steep, lambda _: _relaxed(rounding_key, rows, goal, subsets), subsets)
+    subsets = jax.vmap(rows.retract)(subsets)
+    best = lax.top_k(-_costs(rows, goal, subsets), kept)[1]
+    starts = jax.tree.map(
+        lambda drawn, principal: jnp.concatenate([principal, drawn[best]]),
+        subsets,
+        _principal(points, weights, rank, center),
+    )
+    short = dataclasses.replace(goal, max_steps=jnp.int32(_STEPS))
+    share = jnp.where(goal.homogeneous, 0, 0.5)
+    found = jax.vmap(lambda start: descend(rows, short, start, share).point)(starts)
+    winner = jnp.argmin(_costs(rows, goal, found))
+    return graded(rows, jax.tree.map(lambda leaf: leaf[winner], found))
+
+
+def graded(rows: Rows, flat: Flat) -> Flat:
+    """The same flat on its principal axes, so that its Gram matrices solve accurately."""
+    triangle = jnp.linalg.qr(rows.project(flat)[0], mode="r")
+    return Flat(orthonormal(dot(flat.basis, jnp.linalg.svd(triangle)[2].T)), flat.offset)
+
+
+def _costs(rows: Rows, goal: Goal, flats: Flat) -> jax.Array:
+    """The cost of each flat, all at the scale of the tightest."""
+    distances = jax.vmap(lambda flat: safe_sqrt(rows.project(flat)[1]))(flats)
+    logs = jnp.log(distances + goal.resolution)
+    spread = jnp.exp(jnp.nanmin(jnp.average(logs, 1, rows.weights)))
+    level = goal.level(spread, jnp.nanmin(distances.max(1)))
+    costs = (goal.cost(distances, level) * rows.weights).sum(1)
+    return jnp.where(jnp.isnan(costs), jnp.inf, costs)
+
+
+def _through_subsets(
+    key: jax.Array, points: jax.Array, weights: jax.Array, rank: int, center: bool, count: int
+) -> Flat:
+    draw_key, order_key = jax.random.split(key)
+    picks = draw(draw_key, count * (rank + center), weights).indices
+    subsets = points[jax.random.permutation(order_key, picks)].reshape(count, rank + center, -1)
+    if not center:
+        return Flat(subsets.mT, None)
+    return Flat((subsets[:, 1:] - subsets[:, :1]).mT, subsets[:, 0])
+
+
+def _principal(points: jax.Array, weights: jax.Array, rank: int, center: bool) -> Flat:
+    """The principal axes of the points, and those of their directions."""
+    lengths = (points**2).sum(1)
+
+    def axes(weights: jax.Array) -> Flat:
+        offset = jnp.average(points, 0, weights) if center else None
+        moved = points if offset is None else points - offset
+        vectors = jnp.linalg.eigh(transposed_dot(moved * weights[:, None], moved))[1]
+        return Flat(vectors[:, ::-1][:, :rank], offset)
+
+    floor = jnp.finfo(points.dtype).eps ** 2 * lengths.max() + jnp.finfo(points.dtype).tiny ** 0.5
+    inverse = jnp.where(lengths > floor, 1 / lengths, 1 / (lengths.max() + floor))
+    return jax.vmap(axes)(jnp.stack([weights, weights * inverse]))
+
+
+def _relaxed(key: jax.Array, rows: Rows, goal: Goal, like: Flat) -> Flat:
+    points, (count, _, rank) = rows.view.matrix.values, like.basis.shape
+    offsets = None
+    if like.offset is not None:
+        mean = jnp.average(points, 0, rows.weights)
+        points, offsets = points - mean, jnp.broadcast_to(mean, like.offset.shape)
+    X = relaxation.relaxed_optimum(points, rows.weights, rows.beyond, goal.loss.p, rank)  # type: ignore[arg-type, attr-defined]
+    return Flat(relaxation.rounded(key, X, rank, count), offsets)
+
+
+def in_span(rows: Rows, span: jax.Array) -> Rows:
+    """The same problem for subspaces of `span`. Distances still count what lies outside it."""
+    points, beyond = rows.project(Flat(span, None))
+    return Rows(View(Dense(points)), rows.weights, beyond)

@@ -1,0 +1,294 @@
+"""Subspaces that outlying rows cannot pull far: min Σ M(distance of row i)."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from sketchjax.inputs import Matrix, as_key, as_size
+from sketchjax.linalg.dense import Dense, dot, transposed_dot
+from sketchjax.linalg.selection import weighted_median
+from sketchjax.losses import L0, L1, Loss
+from sketchjax.lowrank import arguments, descent, search
+from sketchjax.lowrank.coreset import coreset_span, default_size
+from sketchjax.lowrank.goal import Goal, Options
+from sketchjax.lowrank.power import orthonormal
+from sketchjax.lowrank.rows import Flat, Rows, safe_sqrt
+from sketchjax.lowrank.triplets import small_svd, stable_signs
+from sketchjax.lowrank.view import View, unit_near
+from sketchjax.sketches import uniform_sample
+from sketchjax.sketches.row_sample import draw
+from sketchjax.status import HasStatus, Status, report
+from sketchjax.tracing import pytree
+
+_DEFAULT_LOSS = L1()
+_OUTLIER_DEVIATIONS = 3.5 / 0.6745
+
+
+@pytree
+class Subspace(HasStatus):
+    """The affine subspace `center + span(basis)`, and the `distances` of the fitted rows to it.
+
+    `basis` is d×rank and orthonormal, along the principal axes of the rows that are not outliers.
+    A row is an outlier if its distance is above `threshold`.
+    """
+
+    basis: jax.Array
+    center: jax.Array
+    distances: jax.Array
+    objective: jax.Array
+    scale: jax.Array
+    threshold: jax.Array
+    steps: jax.Array
+    status_code: jax.Array
+
+    def transform(self, A: Any) -> jax.Array:
+        """The coordinates (A − center) @ basis of new rows."""
+        return View(self._rows(A), self.center).times(self.basis)
+
+    def distance(self, A: Any) -> jax.Array:
+        """The distance of each new row to the subspace."""
+        return _distances(self._rows(A), self.center, self.basis, self.threshold)[0]
+
+    def outliers(self, A: Any) -> jax.Array:
+        """Which rows of A are further from the subspace than `threshold`, or hold NaN."""
+        return _distances(self._rows(A), self.center, self.basis, self.threshold)[1]
+
+    def _rows(self, A: Any) -> Matrix:
+        return arguments.new_rows(A, self.basis.shape[-2], self.basis.dtype)
+
+    def __repr__(self) -> str:
+        shape = self.distances.shape + self.center.shape[-1:]
+        fields = {name: getattr(self, name) for name in ("objective", "scale", "steps")}
+        return arguments.describe(self, shape, rank=self.basis.shape[-1], **fields)
+
+
+def robust_subspace(
+    key: jax.Array,
+    A: Any,
+    rank: int,
+    loss: Loss = _DEFAULT_LOSS,
+    *,
+    center: bool = False,
+    scale: Any = None,
+    refine: bool = True,
+    init: Subspace | None = None,
+    tol: Any = None,
+    max_steps: int | None = None,
+    throw: bool = True,
+) -> Subspace:
+    """The subspace V of dimension `rank` that minimises s²·Σ M(dist(aᵢ, V)/s) over the rows aᵢ.
+
+    It follows Clarkson and Woodruff: find a `weak_coreset`, and optimise inside its span from many
+    starts. For `Lp` with p > 2, the starts are random roundings of a convex relaxation. Reweighted
+    steps on all of A then lead to a stationary point. Except for `L2` the problem is NP-hard, and
+    the answer is a local optimum. With a convex loss, a long enough row rightly captures a
+    direction: `Tukey` and `Cauchy` resist that.
+
+    Args:
+      center: fit an affine subspace. Its `center` is nearest to the mean of the rows that are not
+        outliers.
+      scale: s. None makes it median(distances)/0.67449. L1, L2 and Lp have none.
+      refine: False stops at the optimum inside the coreset's span.
+      init: an earlier result to refine, in place of the search.
+      tol: stop when a step would lower the cost by less than the share tol².
+      throw: whether NaN or infinity in A raises, outside transformations.
+
+    >>> A = jnp.array([[1.0, 0.0], [2.0, 0.0], [-3.0, 0.0], [0.0, 4.0]])
+    >>> fit = robust_subspace(jax.random.key(0), A, 1)
+    >>> fit.outliers(A).tolist()
+    [False, False, False, True]
+    """
+    key, (matrix, rank) = as_key(key), arguments.matrix_and_rank(A, rank)
+    options = _options(loss, scale, tol, max_steps, matrix)
+    center, refine = arguments.as_flag(center, "center"), arguments.as_flag(refine, "refine")
+    start = None
+    if init is not None:
+        init = arguments.earlier_result(init, Subspace, "robust_subspace")
+        if init.basis.shape != (matrix.shape[1], rank):
+            raise ValueError(
+                f"init.basis has shape {init.basis.shape}, not {(matrix.shape[1], rank)}"
+            )
+        if not refine:
+            raise ValueError("init is a start for refinement, so it needs refine=True")
+        start = Flat(init.basis, init.center)
+    result = _robust_subspace(key, matrix, options, start, rank, center, refine)
+    report(result.status_code, "robust_subspace", throw=throw)
+    return result
+
+
+def weak_coreset(
+    key: jax.Array,
+    A: Any,
+    rank: int,
+    loss: Loss = _DEFAULT_LOSS,
+    *,
+    size: int | None = None,
+    scale: Any = None,
+    throw: bool = True,
+) -> jax.Array:
+    """An orthonormal d×size basis whose span holds a near-optimal subspace for `robust_subspace`.
+
+    It is the span of some rows of A. Two sevenths are drawn by their Lewis weights in a sketch AR,
+    and the others in proportion to M(distance to the first ones). `size` defaults to 14·rank, and
+    at most d. Clarkson and Woodruff prove the ratio 1 + ε for sizes polynomial in rank/ε, far above
+    this default. Bad values raise, or give NaN inside transformations and with `throw=False`.
+    """
+    key, (matrix, rank) = as_key(key), arguments.matrix_and_rank(A, rank)
+    d = matrix.shape[1]
+    size = default_size(rank, d) if size is None else as_size(size, "size", rank)
+    if size > d:
+        raise ValueError(f"size must be at most the {d} columns of A, got {size}")
+    span, code = _weak_coreset(key, matrix, _options(loss, scale, None, None, matrix), rank, size)
+    report(code, "weak_coreset", throw=throw)
+    return span
+
+
+def _options(loss: Any, scale: Any, tol: Any, max_steps: Any, matrix: Matrix) -> Options:
+    if isinstance(loss, L0):
+        raise ValueError("L0 counts entries; use robust_low_rank, or Tukey() for outlying rows")
+    return Options.checked(loss, scale, tol, max_steps, matrix.dtype)
+
+
+def _unit(matrix: Matrix) -> tuple[jax.Array, jax.Array]:
+    """A unit in which squared lengths are in range, and whether the matrix is finite."""
+    sizes = jnp.abs(lax.stop_gradient(matrix.values))
+    mean = (sizes * 2.0**-12).sum(-1).sum() / max(sizes.size, 1) * 2.0**12
+    return unit_near(mean), jnp.isfinite(mean)
+
+
+def _medoid(key: jax.Array, view: View) -> jax.Array:
+    """A central row: of a few random ones, the nearest to the others."""
+    indices = uniform_sample(key, min(view.shape[0], 48), view.shape[0]).indices
+    rows = view.matrix.take(indices)
+    moved = lax.stop_gradient(rows - rows[0]) / view.unit
+    gram = dot(moved, moved.T)
+    squares = jnp.diagonal(gram) + jnp.diagonal(gram)[:, None] - 2 * gram
+    return rows[jnp.argmin(safe_sqrt(squares).sum(1))]
+
+
+def _prepared(view: View, options: Options) -> tuple[Rows, Goal, jax.Array]:
+    """The rows, the goal in their units, and their lengths."""
+    rows = Rows.of(view)
+    lengths = safe_sqrt(lax.stop_gradient(rows).squared_lengths())
+    logs = jnp.log(jnp.where(lengths > 0, lengths, 1))
+    typical = jnp.exp(logs.sum() / jnp.maximum((lengths > 0).sum(), 1).astype(logs.dtype))
+    offset = 0.0 if view.center is None else jnp.linalg.norm(view.center / view.unit)
+    rounding = 1e-3 if view.dtype == jnp.float32 else 1e-5
+    return rows, Goal.of(options, view.unit, typical, rounding, offset=offset), lengths  # type: ignore[arg-type]
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _weak_coreset(
+    key: jax.Array, matrix: Matrix, options: Options, rank: int, size: int
+) -> tuple[jax.Array, jax.Array]:
+    unit, finite = _unit(matrix)
+    code = arguments.status_of(options.invalid(), (~finite, Status.NONFINITE))
+    matrix = arguments.gated(code == 0, matrix)
+    rows, goal, _ = _prepared(View(matrix, None, unit), options)
+    return arguments.nan_if_failed(code, coreset_span(key, rows, goal, rank, size)[0]), code
+
+
+def _sampled(key: jax.Array, rows: Rows, goal: Goal, lengths: jax.Array, count: int) -> Rows:
+    """`count` of the rows, half at random and half by the loss of their length."""
+    if count >= len(lengths):
+        return dataclasses.replace(rows, weights=jnp.ones_like(lengths))
+    costs = goal.cost(lengths + goal.resolution, goal.level(goal.typical, lengths.max()))
+    sample = draw(key, count, costs / costs.mean() + 1)
+    beyond = jnp.broadcast_to(rows.beyond, lengths.shape)[sample.indices]
+    return Rows(View(Dense(rows.view.take(sample.indices))), sample.weights, beyond)
+
+
+def _lifted(span: jax.Array, flat: Flat) -> Flat:
+    return jax.tree.map(lambda part: dot(span, part), flat)
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+def _robust_subspace(
+    key: jax.Array,
+    matrix: Matrix,
+    options: Options,
+    init: Flat | None,
+    rank: int,
+    center: bool,
+    refine: bool,
+) -> Subspace:
+    n, d = matrix.shape
+    pivot_key, sample_key, coreset_key, search_key = jax.random.split(key, 4)
+    unit, finite = _unit(matrix)
+    code = arguments.status_of(options.invalid(), (~finite, Status.NONFINITE))
+    matrix, options = arguments.gated(code == 0, (matrix, options))
+    pivot = _medoid(pivot_key, View(matrix, None, unit)) if center else None
+    rows, goal, lengths = _prepared(View(matrix, pivot, unit), options)
+    fixed, fixed_goal = lax.stop_gradient((rows, goal))
+    size, count = default_size(rank, d), max(1024, 100 * rank)
+
+    problem, span = rows, None
+    if init is not None:
+        basis, offset = (jnp.nan_to_num(a).astype(matrix.dtype) for a in lax.stop_gradient(init))
+        offset = (offset - fixed.view.center) / unit if center else None
+        start = Flat(orthonormal(basis), offset)
+    elif refine and count < n and count * d <= matrix.values.size:
+        # Refinement reads every row, so its start can come from a sample.
+        sample = _sampled(sample_key, fixed, fixed_goal, lengths, count)
+        wide = coreset_span(coreset_key, sample, fixed_goal, rank, size)[0]
+        found = search.search(search_key, search.in_span(sample, wide), fixed_goal, rank, center)
+        start = _lifted(wide, found)
+    else:
+        wide, live = coreset_span(coreset_key, fixed if refine else rows, goal, rank, size)
+        wide = lax.stop_gradient(wide) if refine else wide * (live | (jnp.arange(size) < rank))
+        inside = search.in_span(rows, wide)
+        sample = _sampled(sample_key, lax.stop_gradient(inside), fixed_goal, lengths, count)
+        start = search.search(search_key, sample, fixed_goal, rank, center)
+        problem, span, start = (
+            (rows, None, _lifted(wide, start)) if refine else (inside, wide, start)
+        )
+
+    found = descent.descend(lax.stop_gradient(problem), fixed_goal, start, 0)
+    code = descent.final_status(code, found, goal)
+    problem, rows, goal, span = arguments.gated(
+        code < int(Status.NONFINITE), (problem, rows, goal, span)
+    )
+    flat, level = descent.with_derivatives(problem, goal, found.point, found.level)
+    flat = rows.retract(flat if span is None else _lifted(span, flat))
+    result = _described(rows, goal, flat, level, None if init is None else init.basis)
+    return Subspace(*arguments.nan_if_failed(code, result), found.steps, code)
+
+
+def _described(
+    rows: Rows, goal: Goal, flat: Flat, level: jax.Array, like: jax.Array | None
+) -> tuple[jax.Array, ...]:
+    """The arrays of a `Subspace`, in the caller's units."""
+    unit, (Y, squares) = rows.view.unit, rows.project(flat)
+    distances = safe_sqrt(squares)
+    threshold = _threshold(lax.stop_gradient(distances), goal)
+    kept = jnp.where(goal.robust, distances <= threshold, True)[:, None].astype(Y.dtype)
+    center = jnp.zeros(len(flat.basis), Y.dtype)
+    if flat.offset is not None:
+        mean = (Y * kept).sum(0) / kept.sum()
+        Y, center = Y - mean, rows.view.center + (flat.offset + dot(flat.basis, mean)) * unit
+    basis = dot(flat.basis, small_svd(transposed_dot(Y * kept, Y)).V)
+    basis *= stable_signs(lax.stop_gradient(basis), like)
+    objective = jnp.where(goal.is_exact(level), 0, goal.objective(distances, level, unit).sum())  # type: ignore[arg-type]
+    scale = goal.reported_scale(level, unit)  # type: ignore[arg-type]
+    return basis, center, distances * unit, objective, scale, threshold * unit
+
+
+def _threshold(distances: jax.Array, goal: Goal) -> jax.Array:
+    """The power 2/3 of a distance is nearly normal (Wilson and Hilferty)."""
+    roots = distances ** (2 / 3)
+    median = weighted_median(roots, None, roots.mean())
+    deviation = weighted_median(jnp.abs(roots - median), None, median / 8)
+    return (median + _OUTLIER_DEVIATIONS * deviation) ** 1.5 + 64 * goal.resolution
+
+
+@jax.jit
+def _distances(
+    matrix: Matrix, center: jax.Array, basis: jax.Array, threshold: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    unit = unit_near(threshold)
+    distances = safe_sqrt(Rows.of(View(matrix, center, unit)).project(Flat(basis, None))[1]) * unit
+    return distances, ~(distances <= threshold)

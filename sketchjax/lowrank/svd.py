@@ -1,0 +1,203 @@
+"""The truncated singular value decomposition."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec, auto_axes
+
+from sketchjax.inputs import Matrix, as_key, as_size
+from sketchjax.linalg.blocking import is_sharded
+from sketchjax.linalg.dense import dot
+from sketchjax.lowrank import arguments, frobenius, power
+from sketchjax.lowrank.triplets import stable_signs
+from sketchjax.lowrank.view import View, column_means
+from sketchjax.sketches import Sketch
+from sketchjax.status import HasStatus, Status, report
+from sketchjax.tracing import pytree
+
+DEFAULT_TOL = 1e-3
+MAX_PASSES = 300
+
+
+@pytree
+class SVD(HasStatus):
+    """A ≈ (U * s) @ Vt + center. It unpacks as `U, s, Vt`.
+
+    `center` is zero unless it was asked for, and `passes` counts the passes over A.
+    """
+
+    U: jax.Array
+    s: jax.Array
+    Vt: jax.Array
+    center: jax.Array
+    passes: jax.Array
+    status_code: jax.Array
+
+    def __iter__(self) -> Iterator[jax.Array]:
+        return iter((self.U, self.s, self.Vt))
+
+    def __getitem__(self, index: Any) -> Any:
+        return tuple(self)[index]
+
+    def transform(self, A: Any) -> jax.Array:
+        """The coordinates (A − center) @ Vt.T of new rows."""
+        return View(arguments.new_rows(A, self.Vt.shape[-1], self.Vt.dtype), self.center).times(
+            self.Vt.T
+        )
+
+    def reconstruct(self) -> jax.Array:
+        """The approximation, as a dense n×d array."""
+        return dot(self.U * self.s[..., None, :], self.Vt) + self.center[..., None, :]
+
+    def __repr__(self) -> str:
+        shape = self.U.shape[:-1] + self.Vt.shape[-1:]
+        return arguments.describe(self, shape, rank=self.s.shape[-1], s=self.s, passes=self.passes)
+
+
+def svd(
+    key: jax.Array,
+    A: Any,
+    rank: int,
+    *,
+    center: bool = False,
+    passes: int | None = None,
+    tol: Any = None,
+    sketch: Any = None,
+    init: SVD | None = None,
+    throw: bool = True,
+) -> SVD:
+    """The leading `rank` singular triplets of a dense or sparse matrix: `U, s, Vt = svd(...)`.
+
+    By default, a sketch of the rows gives a starting subspace, and power steps follow until
+    ‖A − U·diag(s)·Vt‖_F is estimated to be within 1 + `tol` (1.001) of the best. That bounds the
+    error of the product. Single vectors, and derivatives, are only good to about √tol.
+
+    Args:
+      center: subtract the column means, without forming the centred matrix.
+      passes: 1 is Clarkson and Woodruff's two-sided sketch, in nnz(A) + (n + d)·poly(rank) time.
+        2 is Sarlós's projection onto the rows of a sketch. More is the default method with that
+        many passes, or fewer if `tol` is given and met. A power step counts as one pass.
+      sketch: the sketch of the rows, or a family such as `SRHT`.
+      init: an earlier result, whose subspace is the start and whose signs are kept. Otherwise the
+        largest entry of each row of Vt is positive.
+      throw: whether NaN or infinity in A raises, outside transformations.
+
+    Derivatives of the subspaces and of the product stay right when singular values repeat or
+    vanish. For that, a differentiated call moves equal values apart by a relative √eps/2. Where
+    values `rank` and `rank` + 1 are equal there is no derivative, and a finite one is returned.
+
+    >>> U, s, Vt = svd(jax.random.key(0), jnp.diag(jnp.array([1.0, 3.0, 2.0])), 2)
+    >>> [round(float(value), 4) for value in s]
+    [3.0, 2.0]
+    """
+    key, (matrix, rank) = as_key(key), arguments.matrix_and_rank(A, rank)
+    passes = None if passes is None else as_size(passes, "passes")
+    if tol is not None and passes in (1, 2):
+        raise ValueError(f"passes={passes} does not iterate, so it cannot meet tol; omit one")
+    tol = arguments.as_positive(tol, "tol", matrix.dtype)
+    known = None if init is None else arguments.earlier_result(init, SVD, "svd").Vt
+    if known is not None and known.shape != (rank, matrix.shape[1]):
+        raise ValueError(f"init.Vt has shape {known.shape}, not {(rank, matrix.shape[1])}")
+    sketch = _as_sketch(key, sketch, matrix, rank, passes)
+    center = arguments.as_flag(center, "center")
+    result = _on_any_mesh(key, matrix, sketch, known, tol, rank, center, passes)
+    report(result.status_code, "svd", throw=throw)
+    return result
+
+
+def _sketch_rows(matrix: Matrix, n: int, rank: int, passes: int | None) -> int:
+    if passes in (1, 2):
+        return max(8 * rank, 16) if passes == 1 else 4 * rank + 10
+    # Small enough that iterating on the sketch costs a fraction of one pass.
+    d = matrix.shape[0] * matrix.shape[1] // n
+    return max(min(matrix.values.size // (24 * d), 200 * rank), 2 * power.basis_width(rank, n))
+
+
+def _as_sketch(
+    key: jax.Array, sketch: Any, matrix: Matrix, rank: int, passes: int | None
+) -> Sketch | None:
+    if sketch is None:
+        return None
+    n = matrix.shape[0]
+    if isinstance(sketch, type) and issubclass(sketch, Sketch):
+        rows = min(_sketch_rows(matrix, n, rank, passes), n)
+        sketch = sketch(jax.random.fold_in(key, 1), rows, n)  # type: ignore[call-arg]
+    if not isinstance(sketch, Sketch):
+        raise TypeError(f"sketch must be a sketch or a family such as SRHT, got {sketch!r}")
+    if sketch.shape[1] != n or sketch.shape[0] < rank:
+        raise ValueError(
+            f"sketch has shape {sketch.shape}; it needs at least rank = {rank} rows, "
+            f"and n = {n} columns"
+        )
+    return sketch.scaled()
+
+
+@functools.partial(jax.jit, static_argnums=(5, 6, 7))
+def _on_any_mesh(key: jax.Array, matrix: Matrix, *rest: Any) -> SVD:
+    """Explicit mesh axes are handed to the compiler, which keeps the rows where they are."""
+    arrays, options = (key, matrix, *rest[:3]), rest[3:]
+    sharding = jax.typeof(matrix.values).sharding
+    if not sharding.mesh.explicit_axes:
+        return _svd(*arrays, *options)
+    rows = sharding.spec[0] if matrix.values.ndim == 2 else None
+    whole = NamedSharding(sharding.mesh, PartitionSpec())
+    layout = SVD(NamedSharding(sharding.mesh, PartitionSpec(rows)), *[whole] * 5)  # type: ignore[arg-type]
+    with jax.sharding.use_abstract_mesh(sharding.mesh):
+        return auto_axes(lambda *a: _svd(*a, *options), out_sharding=layout)(*arrays)
+
+
+def _svd(
+    key: jax.Array,
+    matrix: Matrix,
+    sketch: Sketch | None,
+    known: jax.Array | None,
+    tol: jax.Array | None,
+    rank: int,
+    center: bool,
+    passes: int | None,
+) -> SVD:
+    n, d = matrix.shape
+    view = View(matrix, column_means(matrix) if center else None)
+    sketch_key, key = jax.random.split(key)
+    if known is not None:
+        known = jnp.nan_to_num(lax.stop_gradient(known).T.astype(matrix.dtype))
+    valid = arguments.all_positive(tol)
+
+    if passes in (1, 2):
+        rows = _sketch_rows(matrix, n, rank, passes)
+        sketch = sketch or frobenius.default_sketch(sketch_key, rows, n, 4)
+        found = (frobenius.one_pass if passes == 1 else frobenius.two_pass)(key, view, rank, sketch)
+        U, s, V = found.triplets
+    else:
+        # The factorisations run on the short side, unless the long one is spread over devices.
+        flip = n < d and sketch is None and not is_sharded(matrix.values)
+        view, start = (
+            (view.T, known if known is None else view.times(known)) if flip else (view, known)
+        )
+        # A sketch of the caller's may have lost a direction, which takes a few steps to find.
+        fewest = 2 if sketch is None else 4
+        span = (fewest, MAX_PASSES) if passes is None else (passes if tol is None else 2, passes)
+        rows = _sketch_rows(matrix, view.shape[0], rank, passes)
+        sketch = sketch or frobenius.default_sketch(sketch_key, rows, view.shape[0], 2)
+        tiny = min(n, d) <= 64 and n * d <= 1 << 15
+        width = min(n, d) if tiny else power.basis_width(rank, min(n, d))
+        goal = DEFAULT_TOL if tol is None else jnp.where(valid, lax.stop_gradient(tol), 1)
+        found = frobenius.iterate(
+            key, view, rank, width, sketch, lax.stop_gradient(start), goal, span
+        )
+        U, s, V = found.triplets[::-1] if flip else found.triplets
+
+    code = arguments.status_of(
+        (~valid, Status.BAD_PARAMETER),
+        (~found.finite, Status.NONFINITE),
+        (~found.converged & (passes is None or tol is not None), Status.MAX_STEPS),
+    )
+    signs = stable_signs(lax.stop_gradient(V), known)
+    mean = jnp.zeros(d, matrix.dtype) if view.center is None else view.center
+    return SVD(
+        *arguments.nan_if_failed(code, (U * signs, s, (V * signs).T, mean)), found.passes, code
+    )

@@ -1,0 +1,115 @@
+"""Leading singular triplets: their signs, and derivatives that survive ties and zeros."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from sketchjax.linalg.dense import Dense, dot, transposed_dot
+from sketchjax.lowrank.krylov import solve_symmetric
+from sketchjax.lowrank.view import View, unit_near
+
+
+class Triplets(NamedTuple):
+    """A ≈ (U * s) @ V.T, with s decreasing."""
+
+    U: jax.Array
+    s: jax.Array
+    V: jax.Array
+
+
+def stable_signs(V: jax.Array, like: jax.Array | None = None) -> jax.Array:
+    """For each column, the sign that aligns it with `like`, or makes its largest entry positive."""
+    # Of nearly equal entries the first decides, so that rounding does not.
+    leading = jnp.argmax(jnp.abs(V) >= 0.999 * jnp.abs(V).max(0), axis=0)
+    score = jnp.take_along_axis(V, leading[None], 0)[0]
+    if like is not None:
+        overlap = (V * like).sum(0)
+        score = jnp.where(jnp.abs(overlap) > 0, overlap, score)
+    return jnp.where(score < 0, -1, 1).astype(V.dtype)
+
+
+def small_svd(matrix: jax.Array, rank: int | None = None) -> Triplets:
+    """The leading triplets of a small dense matrix, with safe derivatives."""
+    U, s, Vt = jnp.linalg.svd(lax.stop_gradient(matrix), full_matrices=False)
+    return with_derivatives(View(Dense(matrix)), Triplets(U[:, :rank], s[:rank], Vt[:rank].T))
+
+
+def spanning(columns: jax.Array) -> jax.Array:
+    """An orthonormal basis for the columns of a tall matrix, with safe derivatives at any rank."""
+    return _spanning(columns / unit_near(jnp.abs(columns).max(0)))[0]
+
+
+@jax.custom_jvp
+def _spanning(columns: jax.Array) -> tuple[jax.Array, jax.Array]:
+    U, s, Vt = jnp.linalg.svd(columns, full_matrices=False)
+    return U, Vt.T * _reciprocal(jnp.where(s > 16 * jnp.finfo(s.dtype).eps * s[0], s, 0))
+
+
+@_spanning.defjvp
+def _spanning_jvp(primals: Any, tangents: Any) -> Any:
+    # The basis follows its span without turning inside it, so equal lengths cost no accuracy.
+    # `back` is the pseudo-inverse of the columns, times the basis.
+    basis, back = _spanning(*primals)
+    moved = dot(tangents[0], back)
+    return (basis, back), (_outside(basis, moved), -dot(back, transposed_dot(basis, moved)))
+
+
+@jax.custom_jvp
+def with_derivatives(view: View, found: Triplets) -> Triplets:
+    """`found`, the constant leading triplets of `view`, as a differentiable function of `view`."""
+    return found
+
+
+@with_derivatives.defjvp
+def _triplets_jvp(primals: Any, tangents: Any) -> tuple[Triplets, Triplets]:
+    view, moved = primals[0], tangents[0]
+    U, values, V = with_derivatives(*primals)
+    values = _untied(values)
+    live = values > 16 * jnp.finfo(values.dtype).eps * values[0]
+    s, inverse = jnp.where(live, values, 0), _reciprocal(jnp.where(live, values, 0))
+
+    def products(view: View) -> tuple[jax.Array, jax.Array]:
+        return view.times(V), view.transposed_times(U)
+
+    right, left = jax.jvp(products, (view,), (moved,))[1]
+    core = transposed_dot(U, right)
+    common = (core + core.T) / 2 * _reciprocal(s - s[:, None])
+    opposed = (core - core.T) / 2 * _reciprocal(s + s[:, None])
+
+    # The parts of the motion that leave the spans of U and V.
+    dU, dV = _outside(U, right) * inverse, _outside(V, left) * inverse
+    if len(s) < min(view.shape):
+
+        def pull(y: jax.Array) -> jax.Array:
+            return _outside(V, view.transposed_times(y)) * inverse
+
+        def push(x: jax.Array) -> jax.Array:
+            return _outside(U, view.times(_outside(V, x))) * inverse
+
+        dV = solve_symmetric(lambda x: x - pull(push(x)), dV + pull(dU))
+        dU += push(dV)
+    ds = jnp.where(live, jnp.diagonal(core), 0)
+    motion = Triplets(dU + dot(U, common + opposed), ds, dV + dot(V, common - opposed))
+    return Triplets(U, values, V), motion
+
+
+def _untied(s: jax.Array) -> jax.Array:
+    """Equal values, moved apart by a relative √eps/2. The others stay as they are.
+
+    At a tie, no motion of U, s and V reproduces a symmetric change to the tied block. Beside the
+    tie one does, and `(U * s) @ V.T` and `V @ V.T` get their true derivatives.
+    """
+    gap = jnp.finfo(s.dtype).eps ** 0.5 / 2
+    tilted = lax.stop_gradient(s) * (1 + gap) ** jnp.arange(len(s), dtype=s.dtype)
+    level = (lax.cummin(tilted) + lax.cummax(tilted, reverse=True)) / 2
+    return jnp.where(level == tilted, s, s * level * _reciprocal(tilted))
+
+
+def _reciprocal(x: jax.Array) -> jax.Array:
+    return jnp.where(x == 0, 0, 1 / jnp.where(x == 0, 1, x))
+
+
+def _outside(basis: jax.Array, x: jax.Array) -> jax.Array:
+    return x - dot(basis, transposed_dot(basis, x))
