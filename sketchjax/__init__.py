@@ -5,6 +5,7 @@ from sketchjax.lowrank.columns import Columns, select_columns
 from sketchjax.lowrank.entrywise import LowRank, robust_low_rank
 from sketchjax.lowrank.subspace import Subspace, robust_subspace, weak_coreset
 from sketchjax.lowrank.svd import SVD, svd
+from sketchjax.regression import Fit, lstsq, regress
 from sketchjax.sketches import (
     SRHT,
     CountSketch,
@@ -29,6 +30,9 @@ from sketchjax.sketches import (
 from sketchjax.status import ConvergenceWarning, Status
 
 __all__ = [
+    "Fit",
+    "lstsq",
+    "regress",
     "Columns",
     "ConvergenceWarning",
     "CountSketch",

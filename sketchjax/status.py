@@ -2,11 +2,12 @@
 
 import enum
 import warnings
+from collections.abc import Callable
 
 import jax
 import numpy as np
 
-from sketchjax.tracing import is_traced
+from sketchjax.tracing import is_eager, is_traced
 
 
 class ConvergenceWarning(UserWarning):
@@ -45,7 +46,7 @@ _ADVICE = {
     Status.NONFINITE: (
         "the data or the loss gave NaN or infinity; remove such values or give them weight 0"
     ),
-    Status.NEGATIVE_WEIGHTS: "weights must be finite and not negative",
+    Status.NEGATIVE_WEIGHTS: "weights must be finite and not negative (with an MSketch, 0 or 1)",
     Status.NO_DATA: "there is nothing to fit, because all weights are zero",
     Status.BAD_PARAMETER: "scale, ridge, tol or a parameter of the loss is out of range",
 }
@@ -68,15 +69,31 @@ class HasStatus:
         """Whether the solver reached its tolerance."""
         return self.status_code <= int(Status.EXACT_FIT)
 
+    def describe_status(self) -> str:
+        """The status in words; for a batch, how many problems have each."""
+        if not np.ndim(self.status_code):
+            return str(self.status)
+        codes, counts = np.unique(np.asarray(self.status_code), return_counts=True)
+        return "; ".join(f"{n} × {Status(code)}" for code, n in zip(codes, counts, strict=True))
 
-def report(status_code: jax.Array, caller: str, *, throw: bool) -> None:
-    """Outside transformations, raise on bad values (if `throw`) and warn if not converged."""
-    if is_traced(status_code):
+
+def report(
+    status_code: jax.Array,
+    caller: str,
+    *,
+    throw: bool,
+    explain: Callable[[], str | None] = lambda: None,
+) -> None:
+    """Outside transformations, raise on bad values (if `throw`) and warn if not converged.
+
+    `explain` may name the bad value more exactly than its status does.
+    """
+    if is_traced(status_code) or not is_eager():
         return
     codes = np.asarray(status_code)
     if throw and codes.max(initial=0) >= Status.NONFINITE:
-        raise ValueError(_describe(codes, Status(codes.max()), caller))
-    if (codes == Status.MAX_STEPS).any():
+        raise ValueError(explain() or _describe(codes, Status(codes.max()), caller))
+    if (codes == int(Status.MAX_STEPS)).any():
         warnings.warn(_describe(codes, Status.MAX_STEPS, caller), ConvergenceWarning, stacklevel=3)
 
 

@@ -60,6 +60,11 @@ class Design:
         """Z.T @ y, for y of shape (n,)."""
         raise NotImplementedError
 
+    def squared_norms(self, x: jax.Array) -> jax.Array:
+        """The squared norm of each row of Z @ x, for x of shape (k, t)."""
+        add = lambda total, column: (total + self.times(column) ** 2, None)  # noqa: E731
+        return jax.lax.scan(add, jnp.zeros(self.shape[0], self.dtype), x.T)[0]
+
     def round_trip(
         self, x: jax.Array, respond: Callable[[jax.Array, Any], jax.Array], rows: Any
     ) -> tuple[jax.Array, jax.Array]:
@@ -151,6 +156,10 @@ class DenseDesign(Design):
 
     def times(self, x: jax.Array) -> jax.Array:
         return sweep(*self._pass(lambda z, *_: (dot(z, x), None), None), self._length())[0]
+
+    def squared_norms(self, x: jax.Array) -> jax.Array:
+        visit, arrays = self._pass(lambda z, *_: ((dot(z, x) ** 2).sum(1), None), None)
+        return sweep(visit, arrays, self._length())[0]
 
     def transposed_times(self, y: jax.Array) -> jax.Array:
         return sweep(*self._pass(lambda z, y, *_: (None, dot(y, z)), y), self._length())[1]

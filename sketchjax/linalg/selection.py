@@ -22,18 +22,23 @@ class _Bracket(NamedTuple):
 
 
 def middle_values(
-    values: jax.Array, weights: jax.Array | None, guess: jax.Array, rtol: jax.Array | float = 0.0
+    values: jax.Array,
+    weights: jax.Array | None,
+    guess: jax.Array,
+    rtol: jax.Array | float = 0.0,
+    share: float = 0.5,
 ) -> tuple[jax.Array, jax.Array]:
     """The two entries whose midpoint is the weighted median of non-negative `values`.
 
     They differ only where exactly half of the weight lies on each side, or by the share `rtol`.
     Each round counts the weight under a trial value, and a good `guess` needs about six rounds.
+    Another `share` than one half gives that quantile.
     """
     dtype = values.dtype
     integer = jnp.int64 if dtype == jnp.float64 else jnp.int32
     zero, infinity = jnp.zeros((), dtype), jnp.full((), jnp.inf, dtype)
     total = jnp.asarray(values.size, dtype) if weights is None else weights.sum()
-    half = total / 2
+    half = total * share
     slack = 0 if weights is None else 2 * jnp.finfo(dtype).eps * total
 
     def narrow(bracket: _Bracket) -> _Bracket:
@@ -45,8 +50,8 @@ def middle_values(
         through = jnp.where(past, mass, bracket.through)
 
         # Until both ends are found, step outwards by more than a normal sample would need.
-        stride = (half - mass) / (_NORMAL_DENSITY * total) * 1.5 * 2.0**bracket.rounds
-        outwards = jnp.where(short, low, high) * jnp.exp(stride)
+        stride = (half - mass) / (_NORMAL_DENSITY * 2 * half) * 1.5 * 2.0**bracket.rounds
+        outwards = jnp.where(short, low, high) * jnp.exp(jnp.clip(stride, -20, 20))
         between = low + (high - low) * (half - below - 0.5 * total / values.size) / (
             through - below
         )

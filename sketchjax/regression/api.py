@@ -1,0 +1,202 @@
+"""`regress` and `lstsq`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import chex
+import jax
+import numpy as np
+import optax
+
+from sketchjax import sketches
+from sketchjax.inputs import as_key, as_size, column_names, compute_dtype, numeric
+from sketchjax.losses import L2, Huber, Loss
+from sketchjax.precision import host_precision
+from sketchjax.regression import one_pass
+from sketchjax.regression.arguments import deciding_arrays, describe_bad_values, make_task, scalar
+from sketchjax.regression.exact import fit_exactly
+from sketchjax.regression.fit import Fit
+from sketchjax.regression.search import Options, Start
+from sketchjax.regression.task import Estimate, Task
+from sketchjax.sketches import Sketch
+from sketchjax.status import report
+from sketchjax.tracing import is_traced
+
+_HUBER = Huber()
+
+
+def regress(
+    key: chex.PRNGKey,
+    A: Any,
+    b: Any,
+    loss: Loss = _HUBER,
+    *,
+    weights: Any = None,
+    intercept: bool = False,
+    ridge: chex.Numeric = 0.0,
+    scale: chex.Numeric | None = None,
+    sketch: Sketch | Callable[..., Sketch] | None = None,
+    sketch_size: int | None = None,
+    solver: optax.GradientTransformation | None = None,
+    refine: bool = True,
+    init: Fit | None = None,
+    tol: chex.Numeric | None = None,
+    max_steps: chex.Numeric | None = None,
+    throw: bool = True,
+) -> Fit:
+    """Minimise s²·Σ wᵢ·M(rᵢ/s) + (ridge/2)·‖coef‖², where r = b − A·coef − intercept.
+
+    The fit works under `jit`, `vmap`, `grad` and `jvp`. Its derivatives in A, b, the weights, the
+    ridge, the scale and the loss's parameters come from the implicit function theorem.
+
+    >>> import jax, numpy as np, sketchjax as sj
+    >>> x = np.arange(20.0)
+    >>> y = np.where(x == 7, 1000, 2 * x + 1)
+    >>> fit = sj.regress(jax.random.key(0), x[:, None], y, intercept=True)
+    >>> print(f"{fit.coef[0]:.6f} {fit.intercept:.6f}")
+    2.000000 1.000000
+
+    Args:
+        key: The PRNG key. With `refine=True` and a convex loss, it changes only the speed.
+        A: The n×d matrix: an array, a data frame, or SciPy, BCOO or BCSR sparse. Its smaller side
+            may be at most 16,384.
+        b: The targets, of shape (n,) or (n, t). Each column is a regression of its own.
+        loss: M, from `sketchjax.losses`. One that is not convex gives an MM-estimate.
+        weights: How many times each row counts, of shape (n,) or b's. A row of weight 0 may hold
+            NaN. Where the positive weights have a mean under 1, only their ratios set the degrees
+            of freedom.
+        intercept: Whether to fit an intercept. The ridge leaves it alone.
+        ridge: The penalty on ‖coef‖².
+        scale: s. None estimates it: as median(|r|)/0.67449 for a convex loss, and as the S-scale
+            otherwise. L2, L1, Lp and Quantile have none.
+        sketch: A sketch with n columns, or a family such as `sj.SRHT` or `sj.sensitivity_sample`.
+            None leaves the choice to the library, which may use no sketch at all.
+        sketch_size: The rows of the sketch.
+        solver: An optax optimiser for the small problem, in place of reweighted least squares.
+        refine: Whether to go on from the small problem's solution to the true optimum.
+        init: An earlier fit to start from.
+        tol: For smooth losses, the largest cosine between ψ(r/s) and the columns of A. The default
+            is 1e-9 (1e-12 for small problems, 1e-6 in float32), and the level of rounding for
+            least squares. For L1 and Quantile it is the duality gap per row, over the size of the
+            residuals near the fit.
+        max_steps: The most iterations of any stage on the full data.
+        throw: Whether bad values raise outside transformations. Otherwise, and always inside them,
+            that problem gets NaN results and a `status` that says why.
+
+    Returns:
+        A `Fit`. For float64 host data while JAX's x64 mode is off, it holds NumPy float64 arrays.
+    """
+    key, names = as_key(key), column_names(A)
+    A, b = numeric(A, "A"), numeric(b, "b")
+    deciding = deciding_arrays(A, b)
+    with host_precision(*deciding) as to_caller:
+        dtype = compute_dtype(*deciding)
+        task = make_task(A, b, loss, weights, intercept, ridge, scale, dtype)
+        if solver is not None and not isinstance(solver, optax.GradientTransformation):
+            raise TypeError(
+                f"solver must be an optax optimiser such as optax.lbfgs(), got {solver!r}"
+            )
+        chosen, sample_size = _choose_sketch(key, task, sketch, sketch_size, solver, refine)
+        options = Options(
+            chosen,
+            None if init is None else _as_start(init, task),
+            None if tol is None else _not_negative(tol, "tol", dtype),
+            None if max_steps is None else _not_negative(max_steps, "max_steps", np.int32),
+            solver,
+        )
+        estimate = _solve(key, task, options, bool(refine), sample_size)
+        report(estimate.status, "regress", throw=throw, explain=lambda: describe_bad_values(task))
+        ridge = np.zeros((), dtype) if task.ridge is None else task.ridge
+        fitted = (task.loss, ridge, task.intercept, weights is not None, task.b.ndim - 1, names)
+        return to_caller(Fit(*estimate, *fitted))
+
+
+def lstsq(key: chex.PRNGKey, A: Any, b: Any, **options: Any) -> Fit:
+    """Least squares: `regress` with `L2()`, and the same options.
+
+    It is as accurate as a QR factorisation up to a condition number of 10¹² in float64 and 10⁴ in
+    float32, after scaling the columns. Collinear and wide matrices get the solution of least norm
+    in scaled columns.
+    """
+    return regress(key, A, b, L2(), **options)
+
+
+def _not_negative(value: Any, name: str, dtype: Any) -> Any:
+    value = scalar(value, name, dtype)
+    if not is_traced(value) and not value >= 0:
+        raise ValueError(f"{name} must not be negative, got {value}")
+    return value
+
+
+def _as_start(init: Fit, task: Task) -> Start:
+    if not isinstance(init, Fit):
+        raise TypeError(f"init must be an earlier Fit, got {type(init).__name__}")
+    shape = (task.matrix.shape[1], *task.b.shape[1:])
+    if init.coef.shape != shape:
+        raise ValueError(
+            f"init has coefficients of shape {init.coef.shape}, but this fit needs {shape}"
+        )
+    return Start(*(value.astype(task.b.dtype) for value in (init.coef, init.intercept, init.scale)))
+
+
+def _choose_sketch(
+    key: jax.Array, task: Task, sketch: Any, size: int | None, solver: Any, refine: bool
+) -> tuple[Sketch | None, int | None]:
+    """A sketch, or the size of a sensitivity sample to draw for each target, or neither."""
+    count, unknowns = task.shape
+    if isinstance(sketch, Sketch):
+        if sketch.shape[1] != count:
+            raise ValueError(f"sketch has n = {sketch.shape[1]}, but A has {count} rows")
+        if size not in (None, sketch.shape[0]):
+            raise ValueError(f"sketch_size is {size}, but the sketch has {sketch.shape[0]} rows")
+    elif sketch is not None and not callable(sketch):
+        raise TypeError(f"sketch must be a sketch or a family such as sj.SRHT, got {sketch!r}")
+    else:
+        usual = one_pass.default_size(unknowns)
+        named = sketch is not None or size is not None or solver is not None
+        if not named and (refine or 2 * usual > count):
+            return None, None
+        if sketch is None and size is None and usual >= count:
+            sketch, size = sketches.uniform_sample, count
+        size = min(usual, count) if size is None else as_size(size, "sketch_size")
+        sketch = _build_sketch(key, task, sketch, size, refine)
+        if sketch is None:
+            return None, size
+    if not refine:
+        one_pass.check_pairing(sketch, task)
+        if sketch.shape[0] < min(unknowns, count):
+            raise ValueError(
+                f"a sketch of {sketch.shape[0]} rows cannot determine {unknowns} unknowns; "
+                "raise sketch_size"
+            )
+    return sketch, None
+
+
+def _build_sketch(key: jax.Array, task: Task, family: Any, size: int, refine: bool) -> Any:
+    if family is sketches.sensitivity_sample:
+        return None
+    if family in (sketches.leverage_sample, sketches.lewis_sample):
+        return family(key, size, jax.lax.stop_gradient(task.matrix))
+    if family is None and not refine:
+        return one_pass.default_sketch(key, size, task)
+    return (family or sketches.uniform_sample)(key, size, task.shape[0])
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _solve(
+    key: jax.Array, task: Task, options: Options, refine: bool, sample_size: int | None
+) -> Estimate:
+    def one_target(b: jax.Array, weights: jax.Array | None, start: Start | None) -> Estimate:
+        single, sketch = task.replace(b=b, weights=weights), options.sketch
+        if sample_size is not None:
+            sketch = one_pass.importance_sample(key, sample_size, single)
+        if refine or sketch is None:
+            return fit_exactly(key, single, options.replace(sketch=sketch, start=start))
+        return one_pass.fit_sketch(key, single, sketch, options.replace(sketch=None, start=start))
+
+    if task.b.ndim == 1:
+        return one_target(task.b, task.weights, options.start)
+    own_weights = task.weights is not None and task.weights.ndim == 2
+    every_target = jax.vmap(one_target, (1, 1 if own_weights else None, -1), -1)
+    return every_target(task.b, task.weights, options.start)

@@ -1,0 +1,132 @@
+"""Checks the arguments of a regression and turns them into a `Task`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sketchjax.inputs import as_matrix, numeric, on_device
+from sketchjax.linalg.dense import Dense
+from sketchjax.losses import L0, L1, Loss, Lp
+from sketchjax.regression.task import Task
+from sketchjax.tracing import is_traced
+
+#: Solvers factor a square matrix as wide as the smaller side of A.
+MAX_FACTOR_WIDTH = 16_384
+#: A wide sparse matrix is solved in its row space, whose basis is dense.
+MAX_WIDE_SPARSE_ENTRIES = 1 << 27
+_EXACT_FLOAT32_INTEGERS = 1 << 24
+
+
+def deciding_arrays(A: Any, b: Any) -> list[Any]:
+    """The arrays whose dtypes set the precision. Large integers, like timestamps, need float64."""
+    arrays = [A, b]
+    for array in (A, b):
+        whole = isinstance(array, np.ndarray) and array.dtype.kind in "iu" and array.size
+        if whole and max(int(array.max()), -int(array.min())) > _EXACT_FLOAT32_INTEGERS:
+            arrays.append(np.empty(0))
+    return arrays
+
+
+def make_task(
+    A: Any,
+    b: Any,
+    loss: Any,
+    weights: Any,
+    intercept: Any,
+    ridge: Any,
+    scale: Any,
+    dtype: np.dtype,
+) -> Task:
+    """The task for all targets: b and `weights` may have a second axis."""
+    matrix = as_matrix(A, dtype=dtype)
+    count, width = matrix.shape
+    if not isinstance(intercept, bool | np.bool_):
+        raise TypeError(f"intercept must be True or False (static under jit), got {intercept!r}")
+    if count == 0:
+        raise ValueError("A has no rows, so there is nothing to fit")
+    if width + intercept == 0:
+        raise ValueError("A has no columns and intercept=False, so there is nothing to fit")
+    if min(count, width) > MAX_FACTOR_WIDTH:
+        raise ValueError(
+            f"A is {count}×{width}, but its smaller side may be at most {MAX_FACTOR_WIDTH}"
+        )
+    if count < width and count * width > MAX_WIDE_SPARSE_ENTRIES and not isinstance(matrix, Dense):
+        raise ValueError(f"a wide sparse A may have n·d up to 2²⁷, but A is {count}×{width}")
+
+    b = on_device(_dense(b), dtype)
+    if b.ndim not in (1, 2) or len(b) != count or b.size == 0:
+        raise ValueError(f"b must have shape ({count},) or ({count}, t) to match A, got {b.shape}")
+    if weights is not None:
+        weights = on_device(_dense(numeric(weights, "weights")), dtype)
+        if weights.shape not in ((count,), b.shape):
+            raise ValueError(
+                f"weights must have shape ({count},) or b's {b.shape}, got {weights.shape}"
+            )
+
+    loss = _checked_loss(loss, dtype)
+    ridge = scalar(ridge, "ridge", dtype)
+    # Under jit a ridge of 0 stays a value. As a constant, it drops out of the program.
+    ridge = None if not is_traced(ridge) and ridge == 0 else ridge
+    scale = None if scale is None else scalar(scale, "scale", dtype)
+    scale = None if loss.scale_free else scale
+    return Task(matrix, b, weights, loss, ridge, scale, bool(intercept))
+
+
+def _dense(value: Any) -> Any:
+    return value if isinstance(value, np.ndarray | jax.Array) else np.asarray(value.todense())
+
+
+def scalar(value: Any, name: str, dtype: Any) -> Any:
+    """One number of type `dtype`, which stays on the host unless it is traced."""
+    value = numeric(value, name)
+    if value.shape:
+        raise ValueError(
+            f"{name} must be one number, but has shape {value.shape}; use vmap for many"
+        )
+    return value.astype(dtype) if is_traced(value) else np.asarray(value, dtype)
+
+
+def _checked_loss(loss: Any, dtype: np.dtype) -> Loss:
+    if isinstance(loss, type) and issubclass(loss, Loss):
+        raise TypeError(f"loss must be an instance: write {loss.__name__}(), not {loss.__name__}")
+    if not isinstance(loss, Loss):
+        raise TypeError(f"loss must be a sketchjax.losses.Loss such as Huber(), got {loss!r}")
+    if not hasattr(loss, "convex"):
+        raise TypeError(f"the loss {type(loss).__name__} must declare convex = True or False")
+    if isinstance(loss, L0):
+        raise ValueError("the loss L0 is for low-rank approximation only; try Tukey() or L1()")
+    if type(loss).__module__ == Loss.__module__:
+        loss = jax.tree.map(lambda value: scalar(value, "each parameter of the loss", dtype), loss)
+    if isinstance(loss, Lp) and not is_traced(loss):
+        if loss.p < 1:
+            raise ValueError(f"regression needs Lp with p ≥ 1, got p = {loss.p}")
+        return L1() if loss.p == 1 else loss
+    return jax.tree.map(lambda value: _as_float(value, dtype), loss)
+
+
+def _as_float(value: Any, dtype: np.dtype) -> Any:
+    value = value if isinstance(value, jax.Array) else np.asarray(value)
+    return value.astype(dtype) if jnp.issubdtype(value.dtype, jnp.floating) else value
+
+
+def describe_bad_values(task: Task) -> str | None:
+    """Names the first bad value in a task that is not traced."""
+    for name, value in (("ridge", task.ridge), ("scale", task.scale)):
+        if value is not None and not 0 < value < np.inf:
+            zero = " or 0" if name == "ridge" else ""
+            return f"{name} must be positive{zero} and finite, got {value}"
+    b = np.asarray(task.b).reshape(len(task.b), -1)
+    counted = np.ones_like(b, bool)
+    if task.weights is not None:
+        weights = np.asarray(task.weights).reshape(len(b), -1)
+        if len(bad := np.argwhere(~((weights >= 0) & (weights < np.inf)))):
+            return f"weights must be finite and not negative, but row {bad[0, 0]} has {weights[*bad[0]]}"
+        counted &= weights > 0
+    advice = "remove such rows or give them weight 0"
+    if len(bad := np.argwhere(counted & ~np.isfinite(b))):
+        return f"b holds NaN or infinity, first in row {bad[0, 0]}; {advice}"
+    if len(bad := np.argwhere(counted.any(1) & ~np.asarray(task.design().finite_rows()))):
+        return f"A holds NaN or infinity, first in row {bad[0, 0]}; {advice}"
+    return None

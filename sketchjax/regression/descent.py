@@ -1,0 +1,251 @@
+"""The solver for every smooth loss: reweighted least squares, accelerated.
+
+Each step goes down the exact gradient, preconditioned by a weighted Gram matrix and combined with
+the last step as in conjugate gradients. The Gram matrix is reweighted only where that costs less
+than the steps it saves. Its weights move from ψ(v)/v, which are safe, to ψ′(v), which give
+Newton's method. The same loop solves the small problem and refines on the full data.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from sketchjax.linalg.dense import dot, transposed_dot
+from sketchjax.linalg.whitening import inverse_root
+from sketchjax.losses import L2
+from sketchjax.regression.line_search import line_search
+from sketchjax.regression.problem import Problem, norm, positive_or
+from sketchjax.regression.scale import (
+    Chase,
+    FixedScale,
+    ScaleRule,
+    chase,
+    rounding_level,
+    smallest_target,
+)
+from sketchjax.tracing import pytree, select, when
+
+
+@pytree
+class Limits:
+    """When to stop. `tol` bounds the cosine between ψ(v) and the columns of Z."""
+
+    tol: jax.Array | float
+    max_steps: jax.Array | int
+
+
+class Solution(NamedTuple):
+    x: jax.Array
+    scale: jax.Array
+    residual: jax.Array
+    steps: jax.Array
+    converged: jax.Array
+    #: The scale has fallen to the level of rounding.
+    exact: jax.Array
+
+
+class _Direction(NamedTuple):
+    """The search direction and the gradient behind it, in the coordinates of basis @ turn."""
+
+    turn: jax.Array
+    heading: jax.Array
+    gradient: jax.Array
+    reach: jax.Array  # the step length expected along `heading`
+    damping: jax.Array  # the share of ψ(v)/v in the weights
+    age: jax.Array  # steps since `turn` was computed
+
+
+class _State(NamedTuple):
+    x: jax.Array
+    residual: jax.Array
+    scale: jax.Array
+    chased: Chase
+    downhill: jax.Array
+    direction: _Direction
+    restart: jax.Array  # the next pass recomputes the residual from b
+    largest: jax.Array  # the largest ‖x‖ whose rounding is still in the residual
+    error: jax.Array
+    best: jax.Array
+    stalls: jax.Array
+    steps: jax.Array
+    converged: jax.Array
+    exact: jax.Array
+
+
+def descend(
+    problem: Problem,
+    basis: jax.Array,
+    rule: ScaleRule,
+    x: jax.Array,
+    scale: jax.Array,
+    limits: Limits,
+    *,
+    floor: float | None = None,
+) -> Solution:
+    """Minimise from x, with `scale` as a guess. `basis` whitens Z, and its zero columns stay out.
+
+    `floor` is the least curvature in any direction, over the mean: a sample needs a large one,
+    since it may miss directions altogether.
+    """
+    design, eps = problem.design, problem.eps
+    unit = smallest_target(problem)
+    # Rounding in Zᵀψ, seen through the basis.
+    noise = eps * (2 + 2 * jnp.linalg.norm(basis) / design.shape[0] ** 0.5)
+    quadratic = isinstance(problem.loss, L2)
+
+    def iterate(state: _State) -> _State:
+        state, length = _advance(problem, basis, rule, state, unit)
+        x, scale, old = state.x, state.scale, state.direction
+        level = rounding_level(problem, x, unit)
+        psi = problem.loss.psi(state.residual / scale)
+        # Residuals at the level of rounding count as if they were that large.
+        force = jnp.sqrt(problem.mean(psi**2) + problem.loss.psi(level / scale) ** 2)
+        slope = dot(state.downhill, basis) / positive_or(force, 1)
+        error = jnp.sqrt(dot(slope, slope))
+        rate = jnp.where(state.restart, 1, error / state.error)
+
+        attainable = noise + (level / (16 * scale * force) if quadratic else 0)
+        goal = jnp.maximum(limits.tol, attainable)
+        stalls = jnp.where(error < 0.7 * state.best, 0, state.stalls + 1)
+        # One more step comes without a pass, and gains about `rate`.
+        reached = error * jnp.clip(rate, 0.02, 1) <= goal
+        reached |= (stalls >= 3) & (error <= 300 * attainable)
+        settled = jnp.abs(state.chased.gap) <= jnp.maximum(30 * goal * scale, level / 8)
+        size = norm(x)
+        largest = jnp.maximum(jnp.where(state.restart, 0, state.largest), size)
+        restart = largest > 16 * (size + scale * jnp.minimum(force, 1) + unit)
+        converged = reached & settled & ~restart
+
+        remaining = jnp.log(goal / error) / jnp.log(jnp.clip(rate, eps, 0.99))
+        due = (remaining > 2 + 2 * design.gram_cost) & (old.age >= min(design.gram_cost // 2, 8))
+        reweigh = due & ~converged & ~state.restart
+        direction = _redirect(problem, basis, state, length, reweigh, floor or eps)
+        return state._replace(
+            direction=direction,
+            restart=restart,
+            largest=largest,
+            error=error,
+            best=jnp.where(settled, jnp.minimum(state.best, error), jnp.inf),
+            stalls=stalls,
+            steps=state.steps + 1,
+            converged=converged,
+        )
+
+    def unfinished(state: _State) -> jax.Array:
+        return ~state.converged & (state.steps <= limits.max_steps) & ~jnp.isnan(state.error)
+
+    zero, no, none = jnp.zeros((), x.dtype), jnp.zeros((), bool), jnp.zeros_like(x)
+    scale = rule.value if isinstance(rule, FixedScale) else scale
+    direction = _Direction(jnp.eye(len(x), dtype=x.dtype), none, none, zero + 1, zero + 0.1, zero)
+    start = _State(
+        x, problem.b, scale, Chase(scale, zero, zero), none, direction, ~no, zero,
+        error=zero + 1, best=zero + jnp.inf, stalls=zero, steps=jnp.int32(0), converged=no, exact=no,
+    )  # fmt: skip
+    end = lax.while_loop(unfinished, iterate, start)
+
+    last = end.direction
+    step = last.reach * dot(last.turn, last.gradient)
+    slope = dot(end.downhill, basis)
+    safe = end.converged & (dot(step, step) <= 1e4 * dot(slope, slope))
+    x = end.x + jnp.where(safe, end.scale * dot(basis, step), 0)
+    x = jnp.where(jnp.isnan(end.error), jnp.nan, x)
+    return Solution(x, end.scale, end.residual, end.steps - 1, end.converged, end.exact)
+
+
+def _advance(
+    problem: Problem, basis: jax.Array, rule: ScaleRule, state: _State, unit: jax.Array
+) -> tuple[_State, jax.Array]:
+    """Take the step, then update the residual, the scale and the gradient."""
+    design, direction, scale = problem.design, state.direction, state.scale
+    heading = dot(basis, dot(direction.turn, direction.heading))
+    step = jnp.where(state.restart, state.x, scale * direction.reach * heading)
+    residual = jnp.where(state.restart, problem.b, state.residual)
+
+    # With a fixed scale, the pass that gives Z @ step also gives the gradient at its end.
+    one_pass = isinstance(rule, FixedScale) and design.blocks > 1
+    if one_pass:
+
+        def respond(change: jax.Array, rows: tuple[jax.Array, jax.Array | None]) -> jax.Array:
+            psi = problem.loss.psi((rows[0] - change) / scale)
+            return psi if rows[1] is None else rows[1] * psi
+
+        change, pulled = design.round_trip(step, respond, (residual, problem.weights))
+    else:
+        change = design.times(step)
+    length = line_search(problem, state.x, residual, step, change, scale, state.restart)
+    x = jnp.where(state.restart, state.x, state.x + length * step)
+    moved = state._replace(x=x, residual=residual - length * change)
+    if not isinstance(rule, FixedScale):
+        moved = _rescale(problem, rule, moved, unit)
+
+    def gradient(_: jax.Array) -> jax.Array:
+        return problem.downhill(x, moved.residual, moved.scale)
+
+    if not one_pass:
+        return moved._replace(downhill=gradient(x)), length
+    ahead = problem.pull(pulled, jnp.where(state.restart, x, state.x + step), scale)
+    between = ahead + (1 - length) * (state.downhill - ahead)
+    # Interpolation is exact for a quadratic cost, and errs by the square of the step otherwise.
+    bend = 0 if isinstance(problem.loss, L2) else jnp.abs(length - 1) * state.error
+    close = state.restart | ((length > 0.3) & (length < 3) & (bend < 0.05))
+    return moved._replace(downhill=when(~close, gradient, between)), length
+
+
+def _rescale(problem: Problem, rule: ScaleRule, state: _State, unit: jax.Array) -> _State:
+    level = rounding_level(problem, state.x, unit)
+    target = rule.target(problem, state.residual, state.scale)
+    following, chased = chase(state.chased, state.scale, jnp.maximum(target, level))
+    # A start that fits most rows need not be the limit s → 0, so begin from a wide scale then.
+    wide = problem.mean(jnp.abs(state.residual))
+    opening = jnp.where(target > level, rule.opening(target), wide)
+    first = state.steps == 0
+    scale = jnp.maximum(jnp.where(first, opening, following), level)
+    gap = jnp.where(first, jnp.maximum(target, level) - scale, chased.gap)
+    chased = select(first, Chase(scale, gap, jnp.zeros_like(scale)), chased)
+    return state._replace(scale=scale, chased=chased, exact=target <= 2 * level)
+
+
+def _redirect(
+    problem: Problem,
+    basis: jax.Array,
+    state: _State,
+    length: jax.Array,
+    reweigh: jax.Array,
+    floor: float,
+) -> _Direction:
+    """The next direction, from new weights if `reweigh`."""
+    old = state.direction
+    # As in Levenberg and Marquardt's method, a reweighted step that fell short raises the damping.
+    tested = (old.age == 0) & ~state.restart
+    factor = jnp.where(length > 0.6, 0.1, jnp.where(length > 0.2, 1, 10))
+    damping = jnp.clip(jnp.where(tested, old.damping * factor, old.damping), problem.eps**0.5, 1)
+
+    def refactor(_: jax.Array) -> jax.Array:
+        v = state.residual / state.scale
+        safe, sharp = jnp.abs(problem.loss.weight(v)), problem.loss.curvature(v)
+        weights = jnp.where(jnp.isfinite(sharp), sharp + damping * (safe - sharp), safe)
+        current = dot(basis, old.turn)
+        gram = problem.design.gram(problem.weigh(weights), current)
+        least = floor * positive_or(problem.mean(safe), 1) * transposed_dot(old.turn, old.turn)
+        return dot(old.turn, inverse_root(problem.penalised(gram, current, state.scale) + least))
+
+    turn = when(reweigh, refactor, old.turn)
+    indefinite = ~jnp.isfinite(turn).all()
+    turn, renewed = jnp.where(indefinite, old.turn, turn), reweigh & ~indefinite
+
+    gradient = dot(dot(state.downhill, basis), turn)
+    square = dot(gradient, gradient)
+    momentum = (square - dot(gradient, old.gradient)) / dot(old.gradient, old.gradient)
+    heading = gradient + jnp.maximum(momentum, 0) * old.heading
+    conjugate = ~renewed & ~state.restart & (dot(heading, gradient) > 0.5 * square)
+    reach = jnp.where(renewed, 1, old.reach * positive_or(length, 1))
+    return _Direction(
+        turn,
+        jnp.where(conjugate & (momentum < 2), heading, gradient),
+        gradient,
+        reach,
+        jnp.where(indefinite, jnp.minimum(jnp.maximum(10 * damping, 0.3), 1), damping),
+        jnp.where(renewed, 0, old.age + 1),
+    )

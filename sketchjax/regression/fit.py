@@ -1,0 +1,83 @@
+"""The result of a regression."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from sketchjax.inputs import as_matrix, column_names, compute_dtype, numeric
+from sketchjax.losses import Loss
+from sketchjax.precision import host_precision
+from sketchjax.status import HasStatus
+from sketchjax.tracing import is_traced, pytree, static
+
+
+@pytree
+class Fit(HasStatus):
+    """A fitted regression. It is a pytree, so it passes through `jit`, `vmap` and `scan`.
+
+    With t targets, `coef` is (d, t) and the other results have shape (t,).
+
+    Attributes:
+        coef: The (d,) coefficients, of least norm in scaled columns where A is collinear.
+        intercept: The intercept, or 0 if none was fitted.
+        scale: The scale s: given, estimated, 0 at an exact fit, or 1 for a loss without a scale.
+        objective: s²·Σ w·M(r/s) + (ridge/2)·‖coef‖²; with `refine=False`, that of the sketch.
+        rank: The rank of A, with the column of ones if there is an intercept.
+        steps: The iterations of the last stage.
+        status: A `Status`; `converged` says whether it is a success.
+        loss, ridge, has_intercept, has_weights: What was fitted.
+    """
+
+    coef: jax.Array
+    intercept: jax.Array
+    scale: jax.Array
+    objective: jax.Array
+    rank: jax.Array
+    steps: jax.Array
+    status_code: jax.Array
+    loss: Loss
+    ridge: jax.Array
+    has_intercept: bool = static()
+    has_weights: bool = static()
+    target_axes: int = static()
+    names: tuple[str, ...] | None = static()
+
+    def predict(self, A: Any) -> jax.Array:
+        """A @ coef + intercept for new rows, or for one row. A batch of fits needs `vmap`."""
+        self.check_columns(A)
+        A = numeric(A, "A")
+        if len(A.shape) == 1 and A.shape[0] == len(self.coef):
+            return self.predict(A[None])[0]
+        with host_precision(A, self.coef) as to_caller:
+            matrix = as_matrix(A, dtype=compute_dtype(A, self.coef))
+            if matrix.shape[1] != len(self.coef):
+                raise ValueError(
+                    f"A has {matrix.shape[1]} columns, but the fit has {len(self.coef)}"
+                )
+            return to_caller(_predict(matrix, self.coef, self.intercept))
+
+    def check_columns(self, A: Any) -> None:
+        """Raise unless this is one fit, and a frame A has the columns that it was made on."""
+        if self.coef.ndim != 1 + self.target_axes:
+            raise ValueError("this Fit holds a batch of fits; use it under jax.vmap")
+        names = column_names(A)
+        if names is not None and self.names is not None and names != self.names:
+            raise ValueError(f"A has the columns {names}, but the fit was made on {self.names}")
+
+    def __repr__(self) -> str:
+        if is_traced(self) or not hasattr(self.coef, "shape"):
+            return f"Fit({self.loss!r}, coef={self.coef})"
+        fields = (
+            ["coef"] + ["intercept"] * self.has_intercept + ["scale", "objective", "rank", "steps"]
+        )
+        with np.printoptions(precision=6, threshold=24):
+            lines = [
+                f"  {name}: {np.array2string(np.asarray(getattr(self, name)))}" for name in fields
+            ]
+        return "\n".join([f"Fit with {self.loss!r}: {self.describe_status()}", *lines])
+
+
+@jax.jit
+def _predict(matrix: Any, coef: jax.Array, intercept: jax.Array) -> jax.Array:
+    return matrix.times(coef.astype(matrix.dtype)) + intercept.astype(matrix.dtype)

@@ -1,0 +1,84 @@
+"""One regression in standardised columns, as the solvers see it."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from sketchjax.linalg.dense import Dense, dot
+from sketchjax.linalg.design import Design
+from sketchjax.linalg.whitening import in_basis, raw_design
+from sketchjax.losses import Loss
+from sketchjax.tracing import pytree
+
+
+@pytree
+class Problem:
+    """Minimise s^degree · mean(M(r/s)) + ½·Σ penalty·x², with r = b − Z @ x.
+
+    Solvers work with v = r/s, so no unit of b can overflow. `weights` of None mean ones, `total`
+    is their sum, and b is finite on rows of weight zero.
+    """
+
+    design: Design
+    b: jax.Array
+    weights: jax.Array | None
+    total: jax.Array
+    loss: Loss
+    penalty: jax.Array | None
+    degree: jax.Array | None = None  # None means 2
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    def on_rows(self, rows: Dense, b: jax.Array, weights: jax.Array | None) -> Self:
+        """The same loss and penalty on other rows, which are standardised already."""
+        total = jnp.asarray(len(b), b.dtype) if weights is None else weights.sum()
+        return self.replace(design=raw_design(rows, None, False), b=b, weights=weights, total=total)
+
+    @property
+    def eps(self) -> float:
+        return float(jnp.finfo(self.b.dtype).eps)
+
+    def weigh(self, values: jax.Array) -> jax.Array:
+        return values if self.weights is None else self.weights * values
+
+    def mean(self, values: jax.Array) -> jax.Array:
+        """The weighted mean of one value per row."""
+        return self.weigh(values).sum() / self.total
+
+    def residual(self, x: jax.Array) -> jax.Array:
+        return self.b - self.design.times(x)
+
+    def stiffness(self, scale: jax.Array) -> jax.Array | None:
+        """The penalty's Hessian beside that of mean(M(v))."""
+        if self.penalty is None or self.degree is None:
+            return self.penalty
+        return self.penalty * scale ** (2 - self.degree)
+
+    def pull(self, pulled: jax.Array, x: jax.Array, scale: jax.Array) -> jax.Array:
+        """The downhill gradient in x/s, from `pulled` = Zᵀ(weights·ψ(v))."""
+        stiffness = self.stiffness(scale)
+        return pulled / self.total - (0 if stiffness is None else stiffness * (x / scale))
+
+    def downhill(self, x: jax.Array, residual: jax.Array, scale: jax.Array) -> jax.Array:
+        """Minus the gradient in x/s, over s^degree."""
+        psi = self.weigh(self.loss.psi(residual / scale))
+        return self.pull(self.design.transposed_times(psi), x, scale)
+
+    def penalised(self, gram: jax.Array, basis: jax.Array, scale: jax.Array) -> jax.Array:
+        """The Hessian in `basis`, from the weighted Gram matrix in that basis."""
+        stiffness = self.stiffness(scale)
+        return gram / self.total + (0 if stiffness is None else in_basis(stiffness, basis))
+
+
+def norm(vector: jax.Array) -> jax.Array:
+    """The Euclidean norm, without overflow or underflow."""
+    largest = jnp.abs(vector).max()
+    unit = vector / jnp.where(largest > 0, largest, 1)
+    return largest * jnp.sqrt(dot(unit, unit))
+
+
+def positive_or(value: jax.Array, default: jax.Array | float) -> jax.Array:
+    return jnp.where(value > 0, value, default)

@@ -1,0 +1,124 @@
+"""Exact L1 and quantile regression: a smooth fit, then a linear program on the rows near it.
+
+After Portnoy and Koenker, the other rows keep their signs and enter as one linear term. If no sign
+has changed at the solution, it is the optimum of the whole problem.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from sketchjax.linalg.dense import Dense
+from sketchjax.linalg.design import DenseDesign, Design
+from sketchjax.linalg.selection import middle_values
+from sketchjax.losses import Huber, Loss
+from sketchjax.regression.descent import Limits, Solution
+from sketchjax.regression.interior_point import Vertex, interior_point
+from sketchjax.regression.problem import Problem, positive_or
+from sketchjax.regression.reduction import row_norms
+from sketchjax.regression.scale import rounding_level, smallest_target
+from sketchjax.tracing import when
+
+_BAND_ROUNDS = 4
+_BAND_STEPS = 50
+_UNIT_HUBER = Huber(1.0)
+
+
+class RoundedCheck(Loss):
+    """The check loss averaged over [−1, 1], which moves its minimiser only to second order."""
+
+    convex = True
+
+    def __init__(self, tau: Any) -> None:
+        self.tau = tau
+
+    def __call__(self, r: ArrayLike) -> jax.Array:
+        return _UNIT_HUBER(r) / 2 + (self.tau - 0.5) * r
+
+    def psi(self, r: ArrayLike) -> jax.Array:
+        return _UNIT_HUBER.psi(r) / 2 + (self.tau - 0.5)
+
+    def weight(self, r: ArrayLike) -> jax.Array:
+        """That of the symmetric part, since a linear term has no curvature to bound."""
+        return _UNIT_HUBER.weight(r) / 2
+
+
+def band_size(design: Design) -> int | None:
+    """How many rows the linear program keeps, or None for all of them."""
+    count, width = design.shape
+    size = int(2 * (count * width) ** 0.5) + 20 * width
+    return size if isinstance(design, DenseDesign) and 6 * size < count else None
+
+
+def solve_exactly(
+    key: jax.Array,
+    problem: Problem,
+    basis: jax.Array,
+    tau: jax.Array,
+    smooth: Solution,
+    limits: Limits,
+) -> Vertex:
+    """The optimum, from the minimiser of `RoundedCheck`."""
+    residual = problem.residual(smooth.x)
+    level = rounding_level(problem, smooth.x, smallest_target(problem))
+    width = jnp.where(smooth.converged, smooth.scale, problem.mean(jnp.abs(residual)))
+    width = jnp.maximum(width, level)
+
+    def on_all_rows(earlier: Vertex | None) -> Vertex:
+        vertex = interior_point(problem, basis, tau, smooth.x, residual, width, limits)
+        return vertex if earlier is None else vertex._replace(steps=earlier.steps + vertex.steps)
+
+    size = band_size(problem.design)
+    if size is None:
+        return on_all_rows(None)
+    # A row's residual moves with x in proportion to its norm.
+    nearness = 1 / positive_or(row_norms(key, problem.design, basis), problem.eps)
+    if problem.weights is not None:
+        nearness = jnp.where(problem.weights > 0, nearness, jnp.nan)
+    brief = Limits(limits.tol, jnp.minimum(limits.max_steps, _BAND_STEPS))
+
+    def attempt(state: tuple[Vertex, jax.Array, jax.Array]) -> tuple[Vertex, jax.Array, jax.Array]:
+        last, residual, rounds = state
+        distance = jnp.where(jnp.isnan(nearness), jnp.inf, jnp.abs(residual) * nearness)
+        rows, inside = _nearest(distance, size, width)
+        member = jnp.zeros(len(residual), bool).at[rows].max(inside)
+        signs = jnp.where(residual < 0, tau - 1, tau)
+        outside = problem.design.transposed_times(problem.weigh(jnp.where(member, 0, signs)))
+        weights = inside * (1 if problem.weights is None else problem.weights[rows])
+        band = problem.on_rows(
+            Dense(problem.design.take(rows)), problem.b[rows], weights.astype(residual.dtype)
+        ).replace(total=problem.total)
+        found = interior_point(band, basis, tau, last.x, residual[rows], width, brief, outside)
+
+        moved = problem.residual(found.x)
+        crossed = ~member & (moved * jnp.sign(signs) < -level)
+        places = jnp.where(inside, rows, len(residual))
+        vertex = Vertex(
+            found.x,
+            signs.at[places].set(found.dual, mode="drop"),
+            jnp.zeros_like(member).at[places].set(found.active, mode="drop"),
+            last.steps + found.steps,
+            found.converged & ~crossed.any(),
+        )
+        return vertex, moved, jnp.where(found.converged, rounds + 1, _BAND_ROUNDS)
+
+    none = jnp.zeros(len(residual), bool)
+    first = Vertex(smooth.x, jnp.zeros_like(residual), none, jnp.int32(0), jnp.zeros((), bool))
+    vertex = lax.while_loop(
+        lambda state: ~state[0].converged & (state[2] < _BAND_ROUNDS),
+        attempt,
+        (first, residual, jnp.int32(0)),
+    )[0]
+    return when(~vertex.converged, on_all_rows, vertex)
+
+
+def _nearest(distance: jax.Array, size: int, guess: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`size` row numbers that hold the rows of least distance, and which of them count."""
+    share = 0.9 * size / len(distance)
+    bound = middle_values(distance, None, guess, rtol=0.1, share=share)[0]
+    counts = jnp.cumsum((distance <= bound) & (distance < jnp.inf), dtype=jnp.int32)
+    ranks = jnp.arange(1, size + 1, dtype=jnp.int32)
+    return jnp.minimum(jnp.searchsorted(counts, ranks), len(distance) - 1), ranks <= counts[-1]

@@ -1,0 +1,50 @@
+"""From a tall problem to a small one."""
+
+import jax
+import jax.numpy as jnp
+
+from sketchjax.linalg.dense import Dense, dot
+from sketchjax.linalg.design import Design
+from sketchjax.regression.problem import Problem
+from sketchjax.sketches import RowSample, Sketch
+from sketchjax.sketches.hashing import as_uniform, counter, random_bits, seed_of
+
+_PROJECTIONS = 8
+
+
+def sketch_rows(
+    sketch: Sketch, design: Design, b: jax.Array, weights: jax.Array | None
+) -> tuple[Dense, jax.Array, jax.Array | None]:
+    """The rows, targets and weights of the sketched problem."""
+    own = sketch.weights.astype(b.dtype) if sketch.weighted else None
+    if isinstance(sketch, RowSample):
+        rows = sketch.indices
+        return Dense(design.take(rows)), b[rows], own if weights is None else own * weights[rows]
+    # Mixing rows is right for least squares with √weights, and for any loss with weights 0 and 1.
+    scale = None
+    if weights is not None:
+        scale = jnp.where(weights > 0, jnp.sqrt(jnp.where(weights > 0, weights, 1)), 0)
+    rows = design.sketch(sketch.apply, sketch.shape[0], scale)
+    return Dense(rows), sketch @ (b if scale is None else b * scale), own
+
+
+def sketched(problem: Problem, sketch: Sketch) -> Problem:
+    """The small problem, in the same columns."""
+    small = problem.on_rows(*sketch_rows(sketch, problem.design, problem.b, problem.weights))
+    if small.penalty is None:
+        return small
+    return small.replace(penalty=small.penalty * (problem.total / small.total))
+
+
+def uniforms(key: jax.Array, purpose: str, shape: tuple[int, int], like: jax.Array) -> jax.Array:
+    """Uniform values on (−1, 1)."""
+    bits = random_bits(seed_of(key, purpose), counter(shape[0] * shape[1]))
+    return as_uniform(bits, like.dtype).reshape(shape)
+
+
+def row_norms(key: jax.Array, design: Design, basis: jax.Array) -> jax.Array:
+    """The norms of the rows of Z @ basis, each to within a small factor. Their mean square is 1."""
+    if len(basis) > _PROJECTIONS:
+        probes = uniforms(key, "norms", (len(basis), _PROJECTIONS), basis)
+        basis = dot(basis, probes) * (3 / len(basis)) ** 0.5
+    return jnp.sqrt(design.squared_norms(basis) / basis.shape[1])

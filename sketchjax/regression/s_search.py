@@ -1,0 +1,123 @@
+"""A start for the S-estimate that outliers in A or in b cannot capture.
+
+Many subsets are fitted and improved on a few rows, and the best few on more. Some are random sets
+of k rows, as in Salibian-Barrera and Yohai's fast-S. With many columns such a set is rarely clean,
+so the others are the half of the rows that lies nearest the median in some direction.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from sketchjax.linalg.blocking import block_length
+from sketchjax.linalg.dense import Dense, dot
+from sketchjax.linalg.selection import middle_values
+from sketchjax.linalg.sweep import sweep
+from sketchjax.linalg.whitening import inverse_root
+from sketchjax.losses import Huber
+from sketchjax.regression.problem import Problem, positive_or
+from sketchjax.regression.reduction import row_norms, sketch_rows, uniforms
+from sketchjax.regression.scale import S_LOSS, MedianScale, SScale, smallest_target
+from sketchjax.sketches.row_sample import draw
+
+_MOST_TRIALS = 500
+_TRIAL_FLOPS = 1e9
+_FINALISTS = 6
+
+
+def s_start(
+    key: jax.Array, problem: Problem, basis: jax.Array, rule: SScale
+) -> tuple[jax.Array, jax.Array]:
+    """The x with the least S-scale that the search finds, and that scale."""
+    design, (count, width) = problem.design, problem.design.shape
+    size = max(2000, 30 * width)
+    if count > size:
+        # Half by leverage, so that rare features are present.
+        scores = problem.weigh(1 + row_norms(key, design, basis) ** 2)
+        rows, b, weights = sketch_rows(draw(key, size, scores), design, problem.b, problem.weights)
+    else:
+        rows, b, weights = Dense(design.take(jnp.arange(count))), problem.b, problem.weights
+    weights = jnp.ones_like(b) if weights is None else weights
+    sample = problem.on_rows(Dense(dot(rows.values, basis)), b, weights).replace(penalty=None)
+    stride = max(len(b) // max(400, 8 * width), 1)
+    few = sample.on_rows(
+        Dense(sample.design.matrix.values[::stride]), b[::stride], weights[::stride]
+    )
+    least = smallest_target(sample) * sample.eps
+
+    def refine(
+        data: Problem, y: jax.Array, scale: jax.Array, weights: jax.Array, steps: int
+    ) -> tuple[jax.Array, jax.Array]:
+        def step(_: int, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            y = _refit(data, state[0], state[2])
+            residual = data.residual(y)
+            scale = jnp.maximum(rule.target(data, residual, state[1]), least)
+            return y, scale, data.weigh(S_LOSS.weight(residual / scale))
+
+        return lax.fori_loop(0, steps, step, (y, scale, weights))[:2]
+
+    base, scale = _huber_fit(sample, least)
+    trials = int(min(max(_TRIAL_FLOPS / (len(few.b) * width**2), 24), _MOST_TRIALS))
+    subsets = _subsets(key, few, rows.values[::stride], trials)
+    subsets = subsets.at[0].set(few.weigh(S_LOSS.weight(few.residual(base) / scale)))
+
+    def try_subsets(block: jax.Array, *_: object) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
+        return jax.vmap(lambda chosen: refine(few, base, scale, chosen, 3))(block), jnp.zeros(())
+
+    group = block_length(trials, len(few.b) * width, b.dtype)
+    ys, scales = sweep(try_subsets, subsets, group)[0]
+    best = lax.top_k(-jnp.nan_to_num(scales, nan=jnp.inf), _FINALISTS)[1]
+
+    def finish(y: jax.Array, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
+        weights = sample.weigh(S_LOSS.weight(sample.residual(y) / scale))
+        return refine(sample, y, scale, weights, 12 if count > size else 40)
+
+    ys, scales = jax.vmap(finish)(ys[best], scales[best])
+    winner = jnp.nanargmin(scales)
+    return dot(basis, ys[winner]), scales[winner]
+
+
+def _refit(data: Problem, y: jax.Array, weights: jax.Array) -> jax.Array:
+    """Weighted least squares. Directions that the weights leave open keep their fitted values."""
+    gram = data.design.gram(weights)
+    slack = data.eps**0.6 * positive_or(jnp.trace(gram) / len(y), 1)
+    root = inverse_root(gram + slack * jnp.eye(len(y), dtype=y.dtype))
+    return y + dot(root, dot(data.design.transposed_times(weights * data.residual(y)), root))
+
+
+def _huber_fit(data: Problem, least: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A rough convex fit, which settles the directions that few rows reach."""
+
+    def step(_: int, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        residual = data.residual(state[0])
+        wide = data.mean(jnp.abs(residual))
+        scale = jnp.maximum(
+            positive_or(MedianScale().target(data, residual, state[1]), wide), least
+        )
+        return _refit(data, state[0], data.weigh(Huber().weight(residual / scale))), scale
+
+    start = jnp.zeros(data.design.shape[1], data.b.dtype)
+    return lax.fori_loop(0, 12, step, (start, least / data.eps))
+
+
+def _subsets(key: jax.Array, data: Problem, rows: jax.Array, trials: int) -> jax.Array:
+    """One row of weights for each trial."""
+    assert data.weights is not None
+    count, width = rows.shape
+    ends = jnp.cumsum(data.weights)
+    places = (uniforms(key, "subsets", (trials, width), rows) + 1) / 2 * ends[-1]
+    picks = jnp.minimum(jnp.searchsorted(ends, places), count - 1)
+    halves = max(trials // 5, 12)
+    elemental = jax.vmap(lambda chosen: jnp.zeros_like(data.b).at[chosen].set(1))(picks[halves:])
+
+    def median(values: jax.Array) -> jax.Array:
+        return middle_values(values, data.weights, data.mean(values), rtol=0.01)[1]
+
+    points = jnp.where(data.weights[:, None] > 0, jnp.column_stack([rows, data.b]), jnp.nan)
+    points = jnp.nan_to_num(points - jnp.nanmedian(points, axis=0))
+    spread = jax.vmap(median, 1)(jnp.abs(points))
+    points = jnp.clip(points / jnp.where(spread > 0, spread, jnp.inf), -1e9, 1e9)
+    balls = jnp.stack([(points[:, :-1] ** 2).sum(1), (points**2).sum(1)])
+    distances = jnp.concatenate([balls, jnp.abs(dot(points[picks[2:halves, 0]], points.T))])
+    central = (distances <= jax.vmap(median)(distances)[:, None]) * data.weights
+    return jnp.concatenate([elemental, central])

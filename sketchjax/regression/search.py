@@ -1,0 +1,270 @@
+"""Finds the optimum of one task: whiten, start from a sketch, refine. Nothing here is differentiated."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from sketchjax.linalg.dense import dot
+from sketchjax.linalg.design import DenseDesign
+from sketchjax.linalg.whitening import in_basis, inverse_root, whiten
+from sketchjax.losses import L2, Lp, Quantile
+from sketchjax.regression.descent import Limits, Solution, descend
+from sketchjax.regression.first_order import optimise
+from sketchjax.regression.problem import Problem, positive_or
+from sketchjax.regression.quantile import RoundedCheck, band_size, solve_exactly
+from sketchjax.regression.reduction import sketched
+from sketchjax.regression.s_search import s_start
+from sketchjax.regression.scale import (
+    S_LOSS,
+    FixedScale,
+    MedianScale,
+    PowerScale,
+    ScaleRule,
+    SScale,
+)
+from sketchjax.regression.task import Task, input_status, is_kinked, objective, pose, row_count
+from sketchjax.sketches import Sketch, uniform_sample
+from sketchjax.status import Status
+from sketchjax.tracing import pytree, static
+
+_SAMPLE_ROWS_PER_COLUMN = 80
+_SMALLEST_SAMPLE = 2000
+_SAMPLE_CURVATURE_FLOOR = 1e-3
+# Up to this many entries a step is so cheap that the default tolerance is tighter.
+_SMALL_PROBLEM = 1 << 20
+
+
+class Start(NamedTuple):
+    """An earlier fit."""
+
+    coef: jax.Array
+    intercept: jax.Array
+    scale: jax.Array
+
+
+@pytree
+class Options:
+    """How to solve. None leaves the choice to the library."""
+
+    sketch: Sketch | None = None
+    start: Start | None = None
+    tol: jax.Array | None = None
+    max_steps: jax.Array | None = None
+    solver: optax.GradientTransformation | None = static(default=None)
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    def limits(self, tol: float, max_steps: int) -> Limits:
+        """The caller's limits, or these defaults."""
+        return Limits(
+            tol if self.tol is None else self.tol,
+            max_steps if self.max_steps is None else self.max_steps,
+        )
+
+
+class Found(NamedTuple):
+    """The optimum in standardised columns, and what its derivative needs."""
+
+    shift: jax.Array
+    gain: jax.Array
+    basis: jax.Array
+    x: jax.Array
+    scale: jax.Array
+    exact: jax.Array
+    objective: jax.Array
+    rank: jax.Array
+    steps: jax.Array
+    status: jax.Array
+    residual: jax.Array | None = None  # kept where a pass over A is costly
+    s_estimate: jax.Array | None = None  # the x that sets an MM-estimate's scale
+    dual: jax.Array | None = None  # of a linear program
+    active: jax.Array | None = None
+
+
+Minimiser = Callable[[Problem, jax.Array, ScaleRule, jax.Array, jax.Array, Limits], Solution]
+
+
+def search(key: jax.Array, task: Task, options: Options) -> Found:
+    """The optimum of `task`."""
+    # Without weights, a bad entry of A spoils the result, so no pass need look for one.
+    status = input_status(task, scan_matrix=task.weights is not None)
+    if options.tol is not None:
+        status = jnp.where(options.tol >= 0, status, int(Status.BAD_PARAMETER))
+    valid = status == int(Status.CONVERGED)
+    white = whiten(task.design(), task.weights)
+    design = task.design().replace(shift=white.shift, gain=white.gain)
+    problem = pose(task.replace(b=jnp.where(valid, task.b, jnp.nan)), design)
+    spread = positive_or(problem.mean(jnp.abs(problem.b)), 1)
+    basis = _solver_basis(problem, white.basis, white.kept, spread)
+    rank = white.kept.sum(dtype=jnp.int32)
+
+    x, scale = jnp.zeros_like(basis[0]), spread
+    if options.start is not None:
+        given = design.from_coefficients(options.start.coef, options.start.intercept)
+        # Whatever lies in the null space would stay there.
+        null = white.basis * ~white.kept
+        given -= dot(null, dot(given, null))
+        x = jnp.where(jnp.isfinite(given).all(), given, x)
+        scale = scale if task.loss.scale_free else positive_or(options.start.scale, scale)
+
+    extras: dict[str, jax.Array] = {}
+    if is_kinked(task.loss):
+        solution, extras = _solve_kinked(key, problem, basis, x, scale, options)
+    elif task.loss.convex:
+        rule = _convex_rule(task, spread)
+        x, scale = _sketched_start(key, problem, basis, rule, x, scale, options) or (x, scale)
+        solution = _finish(problem, basis, rule, x, scale, options)
+    else:
+        solution, extras = _solve_redescending(key, task, problem, basis, rank, x, scale, options)
+
+    cost = objective(task, solution.residual, design.to_coefficients(solution.x)[0], solution.scale)
+    exact = solution.exact & task.estimates_scale
+    outcome = jnp.where(exact, jnp.int32(Status.EXACT_FIT), jnp.int32(Status.CONVERGED))
+    outcome = jnp.where(solution.converged, outcome, int(Status.MAX_STEPS))
+    finite = jnp.isfinite(solution.x).all() & ~jnp.isnan(cost)
+    status = jnp.where(valid, jnp.where(finite, outcome, int(Status.NONFINITE)), status)
+    if design.blocks > 1 and task.weights is None:
+        extras["residual"] = solution.residual
+    return Found(
+        white.shift, white.gain, basis, solution.x, solution.scale, exact, cost, rank,
+        solution.steps, status, **extras,
+    )  # fmt: skip
+
+
+def _solver_basis(
+    problem: Problem, basis: jax.Array, kept: jax.Array, scale: jax.Array
+) -> jax.Array:
+    """Whitens the data and the penalty together. Without a penalty, the null space drops out."""
+    stiffness = problem.stiffness(scale)
+    if stiffness is None:
+        return basis * kept
+    basis *= kept | (stiffness > 0).any()
+    return dot(basis, inverse_root(jnp.diag(kept.astype(basis.dtype)) + in_basis(stiffness, basis)))
+
+
+def _convex_rule(task: Task, spread: jax.Array) -> ScaleRule:
+    if isinstance(task.loss, Lp):
+        width = jnp.finfo(spread.dtype).eps ** 0.65
+        return PowerScale(jnp.where(task.loss.p < 2, width, 1).astype(spread.dtype))
+    if isinstance(task.loss, Quantile):
+        return FixedScale(task.loss.smooth)
+    if task.loss.scale_free:
+        return FixedScale(spread if isinstance(task.loss, L2) else jnp.ones_like(spread))
+    return MedianScale() if task.scale is None else FixedScale(task.scale)
+
+
+def s_rule(task: Task, rank: jax.Array) -> SScale:
+    """Σ w·ρ(r/s) = (Σw − rank)/2, as a mean."""
+    count = row_count(task.weights, len(task.b), task.b.dtype)
+    return SScale(jnp.maximum(count - rank, 0.5) / count / 2)
+
+
+def _sketched_start(
+    key: jax.Array,
+    problem: Problem,
+    basis: jax.Array,
+    rule: ScaleRule,
+    x: jax.Array,
+    scale: jax.Array,
+    options: Options,
+) -> tuple[jax.Array, jax.Array] | None:
+    """A rough solution of the small problem, or None where that would save nothing."""
+    sketch, (count, width) = options.sketch, problem.design.shape
+    if sketch is None:
+        size = max(_SAMPLE_ROWS_PER_COLUMN * width, _SMALLEST_SAMPLE)
+        useful = isinstance(problem.design, DenseDesign) and not isinstance(problem.loss, L2)
+        if not useful or options.start is not None or count < 10 * size:
+            return None
+        sketch = uniform_sample(key, size, count)
+    minimise: Minimiser = functools.partial(descend, floor=_SAMPLE_CURVATURE_FLOOR)
+    limits = Limits(3e-3, 30)
+    if options.solver is not None:
+        minimise, limits = functools.partial(optimise, options.solver), Limits(1e-3, 2000)
+    small = minimise(sketched(problem, sketch), basis, rule, x, scale, limits)
+    usable = jnp.isfinite(small.x).all() & (small.scale > 0)
+    return jnp.where(usable, small.x, x), jnp.where(usable, small.scale, scale)
+
+
+def _finish(
+    problem: Problem,
+    basis: jax.Array,
+    rule: ScaleRule,
+    x: jax.Array,
+    scale: jax.Array,
+    options: Options,
+) -> Solution:
+    """The last stage on all rows. An optimiser with no sketch is here to solve this problem."""
+    eps, (count, width) = problem.eps, problem.design.shape
+    if options.solver is not None and options.sketch is None:
+        limits = options.limits(eps**0.4, 20_000)
+        return optimise(options.solver, problem, basis, rule, x, scale, limits)
+    tol = max(1e-12 if count * width <= _SMALL_PROBLEM else 1e-9, 8 * eps)
+    limits = options.limits(0.0 if isinstance(problem.loss, L2) else tol, 500)
+    return descend(problem, basis, rule, x, scale, limits)
+
+
+def _solve_kinked(
+    key: jax.Array,
+    problem: Problem,
+    basis: jax.Array,
+    x: jax.Array,
+    scale: jax.Array,
+    options: Options,
+) -> tuple[Solution, dict[str, jax.Array]]:
+    assert isinstance(problem.loss, Quantile)
+    count, width = problem.design.shape
+    tau = jnp.asarray(problem.loss.tau, x.dtype)
+    rounded = problem.replace(loss=RoundedCheck(tau))
+    # The rounding spans enough rows for a Hessian, and far fewer than the linear program keeps.
+    band = band_size(problem.design)
+    factor = min(max(20 * width / count, 0.1), 1) if band is None else band / count / 2
+    rule: ScaleRule = MedianScale(factor)
+    start = _sketched_start(key, rounded, basis, MedianScale(0.25), x, scale, options)
+    if start is not None:
+        x, scale = start[0], start[1] * (factor / 0.25)
+        # A row sample has measured the residuals. Other sketches mix them.
+        rule = FixedScale(scale) if options.sketch is None else rule
+    limits = Limits(0.1 / count**0.5, 50)
+    if options.solver is not None and options.sketch is None:
+        smooth = optimise(options.solver, rounded, basis, rule, x, scale, Limits(limits.tol, 5000))
+    else:
+        smooth = descend(rounded, basis, rule, x, scale, limits)
+    vertex = solve_exactly(key, problem, basis, tau, smooth, options.limits(problem.eps / 100, 200))
+    steps = smooth.steps + vertex.steps
+    residual = problem.residual(vertex.x)
+    solution = Solution(vertex.x, smooth.scale, residual, steps, vertex.converged, smooth.exact)
+    return solution, {"dual": vertex.dual, "active": vertex.active}
+
+
+def _solve_redescending(
+    key: jax.Array,
+    task: Task,
+    problem: Problem,
+    basis: jax.Array,
+    rank: jax.Array,
+    x: jax.Array,
+    scale: jax.Array,
+    options: Options,
+) -> tuple[Solution, dict[str, jax.Array]]:
+    """The MM-estimate: an S-estimate gives the start and the scale."""
+    rule = s_rule(task, rank)
+    if options.start is None:
+        x, scale = s_start(key, problem, basis, rule)
+    if task.scale is not None:
+        return _finish(problem, basis, FixedScale(task.scale), x, scale, options), {}
+    robust = _finish(
+        problem.replace(loss=S_LOSS), basis, rule, x, scale, options.replace(solver=None)
+    )
+    final = _finish(problem, basis, FixedScale(robust.scale), robust.x, robust.scale, options)
+    solution = final._replace(
+        steps=robust.steps + final.steps,
+        converged=robust.converged & final.converged,
+        exact=robust.exact,
+    )
+    return solution, {"s_estimate": robust.x}

@@ -1,0 +1,164 @@
+"""One regression in the caller's units, its checks, and its translation into a `Problem`."""
+
+import dataclasses
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from sketchjax.inputs import Matrix
+from sketchjax.linalg.design import Design
+from sketchjax.linalg.whitening import raw_design
+from sketchjax.losses import L1, Loss, Lp, Quantile
+from sketchjax.regression.problem import Problem
+from sketchjax.status import Status
+from sketchjax.tracing import pytree, static
+
+
+@pytree
+class Task:
+    """Minimise s²·Σ w·M(r/s) + ½·Σ ridge·coef². A `ridge` or `scale` of None is absent."""
+
+    matrix: Matrix
+    b: jax.Array
+    weights: jax.Array | None
+    loss: Loss
+    ridge: jax.Array | None
+    scale: jax.Array | None
+    intercept: bool = static()
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The rows, and the unknowns."""
+        return self.matrix.shape[0], self.matrix.shape[1] + self.intercept
+
+    @property
+    def estimates_scale(self) -> bool:
+        return self.scale is None and not self.loss.scale_free
+
+    def design(self) -> Design:
+        """The design before standardising, without the rows of weight zero."""
+        live = None if self.weights is None else self.weights > 0
+        return raw_design(self.matrix, live, self.intercept)
+
+
+class Estimate(NamedTuple):
+    """The answer to a `Task`."""
+
+    coef: jax.Array
+    intercept: jax.Array
+    scale: jax.Array
+    objective: jax.Array
+    rank: jax.Array
+    steps: jax.Array
+    status: jax.Array
+
+    def flagged(self, status: jax.Array) -> "Estimate":
+        """With the worse of the two statuses, and NaN results if that one is a failure."""
+        status = jnp.where(status >= int(Status.NONFINITE), status, self.status)
+        usable = status < int(Status.NONFINITE)
+        coef, intercept, scale, objective = (jnp.where(usable, x, jnp.nan) for x in self[:4])
+        return Estimate(coef, intercept, scale, objective, self.rank * usable, self.steps, status)
+
+
+def is_kinked(loss: Loss) -> bool:
+    """Whether the problem is a linear program (or, with a ridge, a quadratic one)."""
+    return isinstance(loss, L1) or (isinstance(loss, Quantile) and loss.smooth is None)
+
+
+def input_status(task: Task, *, scan_matrix: bool) -> jax.Array:
+    """What is wrong with the values in `task`, or `CONVERGED` if nothing is."""
+    valid = jnp.all(jnp.asarray(task.loss.in_range()))
+    if isinstance(task.loss, Lp):
+        valid &= task.loss.p >= 1
+    if task.ridge is not None:
+        valid &= jnp.all((task.ridge >= 0) & (task.ridge < jnp.inf))
+    if task.scale is not None:
+        valid &= (task.scale > 0) & (task.scale < jnp.inf)
+    finite = jnp.isfinite(task.b)
+    if scan_matrix:
+        finite &= task.design().finite_rows()
+    faults = {Status.BAD_PARAMETER: ~valid}
+    if task.weights is not None:
+        finite |= task.weights == 0
+        faults[Status.NEGATIVE_WEIGHTS] = ~jnp.all((task.weights >= 0) & (task.weights < jnp.inf))
+        faults[Status.NO_DATA] = jnp.all(task.weights == 0)
+    faults[Status.NONFINITE] = ~jnp.all(finite)
+    status = jnp.int32(Status.CONVERGED)
+    for code, fault in reversed(faults.items()):
+        status = jnp.where(fault, jnp.int32(code), status)
+    return status
+
+
+def pose(task: Task, design: Design) -> Problem:
+    """`task` on `design`, with the loss in the form that solvers minimise."""
+    dtype = task.b.dtype
+    b = task.b if design.live is None else jnp.where(design.live, task.b, 0)
+    total = jnp.asarray(len(b), dtype) if task.weights is None else task.weights.sum()
+    penalty = None
+    if task.ridge is not None:
+        penalty = jnp.minimum(task.ridge / total * design.gain * design.gain, jnp.finfo(dtype).max)
+        penalty = jnp.pad(penalty, (0, int(task.intercept)))
+    loss, degree = task.loss, None
+    if isinstance(loss, Lp):
+        loss, degree = RoundedPower(loss.p), loss.p
+    elif isinstance(loss, L1):
+        # |r| is twice the check loss of the median.
+        loss, degree = Quantile(0.5), jnp.ones((), dtype)
+        penalty = None if penalty is None else penalty / 2
+    elif isinstance(loss, Quantile):
+        loss, degree = _unit_width(loss), jnp.ones((), dtype)
+    return Problem(design, b, task.weights, total, loss, penalty, degree)
+
+
+def _unit_width(loss: Quantile) -> Quantile:
+    """A smoothed check loss is its width times that of width 1, at r over the width."""
+    unit = jax.tree.map(lambda leaf: leaf, loss)
+    unit.smooth = None if loss.smooth is None else 1.0
+    return unit
+
+
+def objective(task: Task, residual: jax.Array, coef: jax.Array, scale: jax.Array) -> jax.Array:
+    """The cost that `regress` documents."""
+    cost = task.loss(residual if task.loss.scale_free else residual / scale)
+    cost = (cost if task.weights is None else task.weights * cost).sum()
+    cost = cost if task.loss.scale_free else cost * scale * scale
+    return cost if task.ridge is None else cost + (task.ridge * coef * coef).sum() / 2
+
+
+def row_count(weights: jax.Array | None, rows: int, dtype: Any) -> jax.Array:
+    """How many observations the weights stand for. Weights of mean under 1 are only relative."""
+    if weights is None:
+        return jnp.asarray(rows, dtype)
+    present = (weights > 0).sum(dtype=dtype)
+    return jnp.where(weights.sum() >= present, weights.sum(), present)
+
+
+class RoundedPower(Loss):
+    """|v|ᵖ, with the point at 0 rounded over a width of 1 where p < 2."""
+
+    convex = True
+
+    def __init__(self, p: Any) -> None:
+        self.p = p
+
+    def _size(self, v: ArrayLike) -> jax.Array:
+        return jnp.hypot(v, jnp.where(self.p < 2, 1, 1e-15).astype(jnp.result_type(v)))
+
+    def __call__(self, r: ArrayLike) -> jax.Array:
+        return self._size(r) ** self.p
+
+    def weight(self, r: ArrayLike) -> jax.Array:
+        return self.p * self._size(r) ** (self.p - 2)
+
+    def psi(self, r: ArrayLike) -> jax.Array:
+        return self.weight(r) * r
+
+    def curvature(self, r: ArrayLike) -> jax.Array:
+        size = self._size(r)
+        rounded = jnp.where(self.p < 2, 1 / size, 0) ** 2
+        return self.weight(r) * (self.p - 1 + (2 - self.p) * rounded)
