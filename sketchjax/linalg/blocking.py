@@ -8,6 +8,7 @@ import numpy as np
 # A CPU block stays in cache. An accelerator block only bounds the temporaries.
 _CPU_BLOCK_BYTES = 3 << 20
 _ACCELERATOR_BLOCK_BYTES = 1 << 30
+_ACCELERATOR_TABLE_SIZE = 1 << 21
 
 
 def on_cpu() -> bool:
@@ -30,3 +31,30 @@ def block_length(count: int, item_size: int, dtype: Any, *, at_least: int = 1) -
     longest = max(budget // max(item_size * np.dtype(dtype).itemsize, 1), at_least)
     blocks = max(-(-count // longest), 1)
     return max(-(-count // blocks), 1)
+
+
+def scatter_copies(updates: int, slots: int, item_size: int) -> int:
+    """Into how many copies of a table of `slots` items to spread `updates` additions.
+
+    An accelerator's threads queue up for a small table. A CPU adds one item at a time.
+    """
+    if on_cpu():
+        return 1
+    return max(min(_ACCELERATOR_TABLE_SIZE // (slots * item_size), updates // (16 * slots)), 1)
+
+
+def hadamard_radix() -> int:
+    """The largest Hadamard factor to multiply by at once.
+
+    In a CPU's cache arithmetic is the cost. On an accelerator each factor is a pass over memory.
+    """
+    return 16 if on_cpu() else 64
+
+
+def scatter_lanes(updates: int, slots: int) -> int:
+    """Into how many separate scatters to split `updates` additions to a table of `slots` items.
+
+    A CPU runs each scatter on one core. From JAX 0.11 on it runs separate ones side by side.
+    """
+    concurrent = on_cpu() and jax.__version_info__ >= (0, 11)
+    return 2 if concurrent and updates >= max(64 * slots, 1 << 16) else 1

@@ -1,12 +1,18 @@
 """Sparse matrices behind the operations that solvers use."""
 
 import dataclasses
+import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from sketchjax.linalg.blocking import block_length, scatter_copies
+from sketchjax.linalg.loops import accumulate, add_at, along_rows, assemble, fold, pick, rows_at
+from sketchjax.linalg.multilinear import multilinear
+from sketchjax.linalg.sparse_gram import weighted_gram
 from sketchjax.tracing import pytree, static
 
 
@@ -14,7 +20,7 @@ from sketchjax.tracing import pytree, static
 class Sparse:
     """An n×d matrix as its stored entries. Every index is in range, and repeated positions add up.
 
-    `by_row` promises that the entries of each row are next to each other.
+    `by_row` promises that the nonzero entries of each row are next to each other.
     """
 
     values: jax.Array
@@ -35,31 +41,92 @@ class Sparse:
         """The same pattern with other stored values."""
         return dataclasses.replace(self, values=values)
 
+    @jax.jit
     def times(self, x: jax.Array) -> jax.Array:
         """A @ x, for x of shape (d,) or (d, t)."""
-        if x.ndim == 2:
-            return lax.map(jax.checkpoint(self.times), x.T).T
-        return jax.ops.segment_sum(self.values * x[self.columns], self.rows, self.shape[0])
+        if len(x) != self.shape[1]:
+            raise ValueError(f"cannot multiply shapes {self.shape} and {x.shape}")
+        dtype = jnp.result_type(self.values, x)
+        if self.values.size == 0 or x.size == 0:
+            return jnp.zeros((self.shape[0], *x.shape[1:]), dtype)
+        maps = (
+            functools.partial(_product, self.shape[0]),
+            _entry_products,
+            lambda indices, y, values: _product(self.shape[1], indices[::-1], values, y),
+        )
+        indices = self.rows, self.columns
+        return multilinear(maps, indices, self.values.astype(dtype), x.astype(dtype))
 
     def transposed_times(self, y: jax.Array) -> jax.Array:
         """A.T @ y, for y of shape (n,) or (n, t)."""
         return self.T.times(y)
 
+    @jax.jit
     def take(self, indices: jax.Array) -> jax.Array:
-        """The rows at `indices`, as a dense array."""
+        """The rows at `indices`, as a dense array. It reads all the entries once."""
         count = indices.size
         slots = jnp.full(self.shape[0], count, jnp.int32)
         slots = slots.at[indices.ravel()].set(jnp.arange(count, dtype=jnp.int32))
-        taken = jnp.zeros((count, self.shape[1]), self.dtype)
-        return taken.at[slots[self.rows], self.columns].add(self.values, mode="drop")[
-            slots[indices]
-        ]
+        if self.values.size == 0:
+            return jnp.zeros((*indices.shape, self.shape[1]), self.dtype)
+        # The rows that nobody asked for land in a spare one.
+        return self._moved(slots, count + 1)[slots[indices]]
+
+    def _moved(self, slots: jax.Array, count: int) -> jax.Array:
+        def step(context: Any, total: jax.Array, values: jax.Array, offset: jax.Array) -> jax.Array:
+            rows, columns = (rows_at(index, offset, len(values)) for index in context[1:])
+            return add_at(total, (pick(context[0], rows), columns), values)
+
+        context, length = (slots, self.rows, self.columns), entry_block_length(self.values)
+        return accumulate(step, (count, self.shape[1]), length, context, self.values)
 
     def todense(self) -> jax.Array:
         return jnp.zeros(self.shape, self.dtype).at[self.rows, self.columns].add(self.values)
 
+    @jax.jit
     def gram(self, weights: jax.Array | None = None) -> jax.Array:
-        """A.T @ diag(weights) @ A, as a dense array."""
-        scale = 1 if weights is None else weights
-        columns = jnp.eye(self.shape[1], dtype=self.dtype)
-        return lax.map(lambda x: self.transposed_times(scale * self.times(x)), columns)
+        """A.T @ diag(weights) @ A as a dense array, in the time of the squared row lengths."""
+        d = self.shape[1]
+        if self.values.size == 0:
+            return jnp.zeros((d, d), self.dtype)
+        entries = self.rows, self.columns, self.values
+        if not self.by_row:
+            ordered = (self.rows[1:] >= self.rows[:-1]).all()
+            entries = lax.cond(ordered, lambda e: e, lambda e: lax.sort(e, num_keys=1), entries)
+        return weighted_gram(d, *entries, None if weights is None else weights.astype(self.dtype))
+
+
+def entry_block_length(values: jax.Array, width: int = 1) -> int:
+    """How many stored entries to work on at once, each against `width` numbers."""
+    return block_length(len(values), 4 * (width + 1), values.dtype)
+
+
+def _product(count: int, indices: Any, values: jax.Array, x: jax.Array) -> jax.Array:
+    width = x.size // len(x)
+    length = entry_block_length(values, width)
+    copies = scatter_copies(length, count, width)
+
+    def add(total: jax.Array, offset: jax.Array, fresh: jax.Array) -> jax.Array:
+        rows, columns = (rows_at(index, offset, length) for index in indices)
+        terms = along_rows(rows_at(values, offset, length), x) * pick(x, columns)
+        terms = jnp.where(along_rows(fresh, x), terms, 0)
+        if count > length // 16:
+            return add_at(total, (rows,), terms)
+        # Long sums lose fewer digits when each block starts from zero.
+        rows += lax.iota(rows.dtype, length) % copies * count
+        part = add_at(jnp.zeros_like(x, shape=(copies * count, *x.shape[1:])), (rows,), terms)
+        return total + part.reshape(copies, *total.shape).sum(0)
+
+    return fold(add, jnp.zeros_like(x, shape=(count, *x.shape[1:])), len(values), length)
+
+
+def _entry_products(indices: Any, y: jax.Array, x: jax.Array) -> jax.Array:
+    """The entries of y @ x.T at the stored positions."""
+    count = len(indices[0])
+    length = block_length(count, 4 * (x.size // len(x) + 1), x.dtype)
+
+    def products(offset: jax.Array) -> jax.Array:
+        rows, columns = (rows_at(index, offset, length) for index in indices)
+        return (pick(y, rows) * pick(x, columns)).reshape(length, -1).sum(1)
+
+    return assemble(products, count, length)

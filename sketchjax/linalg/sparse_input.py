@@ -1,8 +1,11 @@
 """SciPy, BCOO and BCSR matrices, turned into `Sparse`."""
 
+import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 import scipy.sparse
 from jax.experimental.sparse import BCOO, BCSR
 
@@ -14,17 +17,56 @@ def is_sparse(value: Any) -> bool:
     return isinstance(value, BCOO | BCSR | Sparse) or scipy.sparse.issparse(value)
 
 
-def as_sparse(value: Any, dtype: Any) -> Sparse:
-    """The stored entries of a two-dimensional `value`, with values of type `dtype`."""
+def as_sparse(value: Any, dtype: Any, *, by_row: bool = True) -> Sparse:
+    """The stored entries of a two-dimensional `value`, with values of type `dtype`.
+
+    With `by_row`, a SciPy matrix is put in row order, which makes `gram` faster.
+    """
     if isinstance(value, Sparse):
-        return value.with_values(value.values.astype(dtype))
-    if isinstance(value, BCSR):
-        value = value.to_bcoo()
-    if isinstance(value, BCOO):
-        rows, columns = value.indices.T
-        stored = (rows < value.shape[0]) & (columns < value.shape[1])
-        values, rows, columns = (jnp.where(stored, a, 0) for a in (value.data, rows, columns))
-        return Sparse(values.astype(dtype), rows, columns, value.shape)
-    entries = value.tocsr().tocoo(copy=False)
-    indices = jnp.asarray(entries.row), jnp.asarray(entries.col)
-    return Sparse(jnp.asarray(entries.data, dtype), *indices, entries.shape, by_row=True)
+        return value if value.dtype == dtype else value.with_values(value.values.astype(dtype))
+    if isinstance(value, BCOO | BCSR):
+        return _from_jax(value, dtype)
+    if value.format == "csc" and not by_row:
+        return _from_scipy(value.T, dtype).T
+    return _from_scipy(value if value.format == "coo" and not by_row else value.tocsr(), dtype)
+
+
+def _index_dtype(shape: tuple[int, ...]) -> np.dtype:
+    if max(shape) >= 2**31 and not jax.enable_x64.value:
+        raise ValueError(f"a sparse matrix of shape {shape} needs JAX's x64 mode for its indices")
+    return np.dtype(np.int32 if max(shape) < 2**31 else np.int64)
+
+
+def _from_scipy(matrix: Any, dtype: Any) -> Sparse:
+    from sketchjax.inputs import on_device  # inputs.py imports this module
+
+    index = _index_dtype(matrix.shape)
+    if matrix.format == "coo":
+        rows, columns = matrix.row, matrix.col
+    else:
+        # Counting the rows that start at each entry is four times faster than np.repeat.
+        starts = np.zeros(matrix.nnz + 1, index)
+        np.add.at(starts, matrix.indptr[1:-1], index.type(1))
+        rows, columns = np.cumsum(starts, out=starts), matrix.indices
+    parts = zip((matrix.data, rows, columns), (dtype, index, index), strict=True)
+    values, rows, columns = (on_device(part[: matrix.nnz], kind) for part, kind in parts)
+    return Sparse(values, rows, columns, matrix.shape, by_row=matrix.format == "csr")
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _from_jax(matrix: BCOO | BCSR, dtype: Any) -> Sparse:
+    (n, d), index = matrix.shape, _index_dtype(matrix.shape)
+    if isinstance(matrix, BCSR):
+        starts = jnp.zeros(matrix.nse, index).at[matrix.indptr[1:]].add(1, mode="drop")
+        rows, columns, by_row = jnp.cumsum(starts, dtype=index), matrix.indices, True
+    else:
+        if matrix.n_batch or matrix.n_dense:
+            matrix = matrix.update_layout(n_batch=0, n_dense=0)
+        (rows, columns), by_row = matrix.indices.T, matrix.indices_sorted
+    rows, columns = rows.astype(index), columns.astype(index)
+    stored = (rows >= 0) & (rows < n) & (columns >= 0) & (columns < d)
+    # Padding becomes zeros. Spread over all rows, it does not make one long row for `gram`.
+    spread = jnp.arange(len(rows), dtype=index) % max(n, 1)
+    rows = jnp.where((rows >= 0) & (rows < n), rows, spread)
+    values = jnp.where(stored, matrix.data, 0).astype(dtype)
+    return Sparse(values, rows, jnp.where(stored, columns, 0), (n, d), by_row)

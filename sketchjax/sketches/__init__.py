@@ -4,15 +4,14 @@ from sketchjax.sketches.base import Sketch
 from sketchjax.sketches.generated import Gaussian, Stable
 from sketchjax.sketches.hadamard import fwht
 from sketchjax.sketches.hashed import CountSketch, MSketch, SparseSign
-from sketchjax.sketches.importance import (
+from sketchjax.sketches.leverage import leverage_scores, lewis_weights
+from sketchjax.sketches.row_sample import RowSample, uniform_sample
+from sketchjax.sketches.samplers import (
     leverage_sample,
-    leverage_scores,
     lewis_sample,
-    lewis_weights,
     residual_sample,
     sensitivity_sample,
 )
-from sketchjax.sketches.row_sample import RowSample, uniform_sample
 from sketchjax.sketches.sizes import sketch_size
 from sketchjax.sketches.srht import SRHT
 from sketchjax.sketches.trees import tree_sketch, tree_unsketch

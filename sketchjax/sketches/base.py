@@ -2,16 +2,18 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sketchjax.inputs import as_key, as_matrix, as_size, compute_dtype, numeric, on_device
+from sketchjax.inputs import as_key, as_size, compute_dtype, numeric, on_device
+from sketchjax.linalg.blocking import is_sharded
 from sketchjax.linalg.dense import Dense
 from sketchjax.linalg.sparse import Sparse
-from sketchjax.linalg.sparse_input import is_sparse
+from sketchjax.linalg.sparse_input import as_sparse, is_sparse
 from sketchjax.tracing import is_traced
 
 T = TypeVar("T")
@@ -99,17 +101,17 @@ class Sketch:
         if first + operand.shape[0] > n:
             rows = f"{first}:{first + operand.shape[0]}"
             raise ValueError(f"block covers rows {rows}, but the sketch has n = {n}")
-        return _forward(self, operand, start)
+        return self._multiply(operand, start)
 
     def __matmul__(self, other: Any) -> Any:
         if isinstance(other, Sketch):
             return Composed(self, other)
-        return _forward(self, self._operand(other, "A", 1, 0), None)
+        return self._multiply(self._operand(other, "A", 1, 0), None)
 
     def __rmatmul__(self, other: Any) -> jax.Array:
-        return _backward(self, self._operand(other, "Y", 0, -1), flip=True)
+        return _call(_backward, self, self._operand(other, "Y", 0, -1), flip=True)
 
-    def _operand(self, value: Any, name: str, side: int, axis: int) -> Operand:
+    def _operand(self, value: Any, name: str, side: int, axis: int) -> Operand | np.ndarray:
         operand = _as_operand(value, name)
         if operand.shape[axis] != self.shape[side]:
             raise ValueError(
@@ -117,6 +119,10 @@ class Sketch:
                 f"{'mn'[side]} = {self.shape[side]} {'columns' if axis else 'rows'}"
             )
         return operand
+
+    def _multiply(self, operand: Any, start: Any) -> jax.Array:
+        """`_forward`, from an operand that may still be on the host."""
+        return _call(_forward, self, operand, start)
 
     def _apply(self, block: jax.Array, start: jax.Array | None) -> jax.Array:
         """The (m, d) part from a dense block. No `start` means all n rows."""
@@ -126,12 +132,8 @@ class Sketch:
         """The same for a sparse block."""
         raise NotImplementedError
 
-    def _transposed(self, y: jax.Array) -> jax.Array:
-        """S.T @ y, for y of shape (m, d)."""
-        raise NotImplementedError
-
     def _todense(self, dtype: np.dtype) -> jax.Array:
-        return self._transposed(jnp.eye(self.shape[0], dtype=dtype)).T
+        return _backward(self, jnp.eye(self.shape[0], dtype=dtype)).T
 
 
 def position_dtype(n: int) -> type:
@@ -141,15 +143,23 @@ def position_dtype(n: int) -> type:
     return np.uint32 if n <= 2**32 else np.uint64
 
 
-def _as_operand(value: Any, name: str) -> Operand:
+def _as_operand(value: Any, name: str) -> Operand | np.ndarray:
     value = numeric(value.values if isinstance(value, Dense) else value, name)
     if len(value.shape) not in (1, 2):
         raise ValueError(f"{name} must be a vector or a matrix, but its shape is {value.shape}")
     if is_sparse(value):
         if len(value.shape) == 2:
-            return as_matrix(value, name)  # type: ignore[return-value]
-        value = value.todense()
-    return on_device(value, compute_dtype(value))
+            return as_sparse(value, compute_dtype(value), by_row=False)
+        return numeric(value.todense(), name)
+    return value
+
+
+def _call(product: Any, sketch: Sketch, operand: Any, *args: Any, flip: bool = False) -> jax.Array:
+    if isinstance(operand, Sparse):
+        return product(sketch, operand, *args, flip=flip)
+    result = product(sketch, on_device(operand, compute_dtype(operand)), *args, flip=flip)
+    # JAX may read a NumPy buffer in place, and the caller is free to refill it.
+    return jax.block_until_ready(result) if isinstance(operand, np.ndarray) else result
 
 
 @functools.partial(jax.jit, static_argnames="flip")
@@ -161,9 +171,37 @@ def _forward(
     if 0 in operand.shape:
         return jnp.zeros((sketch.shape[0], *operand.shape[1:]), operand.dtype)
     if isinstance(operand, Sparse):
+        if operand.values.size == 0:
+            return jnp.zeros((sketch.shape[0], operand.shape[1]), operand.dtype)
         return sketch._apply_sparse(operand, start)
-    result = sketch._apply(operand.reshape(len(operand), -1), start)
+    apply = _apply_sharded if is_sharded(operand) else type(sketch)._apply
+    result = apply(sketch, operand.reshape(len(operand), -1), start)
     return result.reshape(-1, *operand.shape[1:])
+
+
+def _apply_sharded(sketch: Sketch, block: jax.Array, start: jax.Array | None) -> jax.Array:
+    """One part for each device, then their sum.
+
+    The parts are a batch, so the compiler leaves each on the device that holds its rows, whichever
+    axes of the mesh those are split over.
+    """
+    sharding = jax.typeof(block).sharding
+    mesh = sharding.mesh
+    parts = math.gcd(len(block), mesh.size // math.prod(mesh.shape[a] for a in mesh.manual_axes))
+    if parts == 1 and not mesh.explicit_axes:
+        return sketch._apply(block, start)
+
+    def total(sketch: Sketch, block: jax.Array, start: jax.Array | None) -> jax.Array:
+        starts = jax.lax.iota(position_dtype(sketch.shape[1]), parts) * (len(block) // parts)
+        starts += 0 if start is None else start
+        return jax.vmap(sketch._apply)(block.reshape(parts, -1, block.shape[1]), starts).sum(0)
+
+    if not mesh.explicit_axes:
+        return total(sketch, block, start)
+    with jax.sharding.use_abstract_mesh(mesh):
+        columns = jax.P(None, sharding.spec[1])
+        automatic = jax.sharding.auto_axes(total, axes=mesh.explicit_axes, out_sharding=columns)
+        return automatic(sketch, block, start)
 
 
 @functools.partial(jax.jit, static_argnames="flip")
@@ -173,7 +211,8 @@ def _backward(sketch: Sketch, operand: Operand, flip: bool = False) -> jax.Array
     if 0 in operand.shape:
         return jnp.zeros((sketch.shape[1], *operand.shape[1:]), operand.dtype)
     y = operand.todense() if isinstance(operand, Sparse) else operand
-    return sketch._transposed(y.reshape(len(y), -1)).reshape(-1, *y.shape[1:])
+    like = jnp.zeros_like(y, shape=(sketch.shape[1], *y.shape[1:]))
+    return jax.vjp(lambda A: _forward(sketch, A, None), like)[1](y)[0]
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -223,10 +262,10 @@ class Transposed:
         return self.T.todense(dtype).T
 
     def __matmul__(self, other: Any) -> jax.Array:
-        return _backward(self.T, self.T._operand(other, "Y", 0, 0))
+        return _call(_backward, self.T, self.T._operand(other, "Y", 0, 0))
 
     def __rmatmul__(self, other: Any) -> jax.Array:
-        return _forward(self.T, self.T._operand(other, "A", 1, -1), None, flip=True)
+        return _call(_forward, self.T, self.T._operand(other, "A", 1, -1), None, flip=True)
 
 
 @checked_pytree
@@ -270,9 +309,6 @@ class Composed(Sketch):
     def _apply_sparse(self, block: Sparse, start: jax.Array | None) -> jax.Array:
         return self.outer._apply(self.inner._apply_sparse(block, start), None)
 
-    def _transposed(self, y: jax.Array) -> jax.Array:
-        return self.inner._transposed(self.outer._transposed(y))
-
 
 @checked_pytree
 class Scaled(Sketch):
@@ -296,6 +332,3 @@ class Scaled(Sketch):
 
     def _apply_sparse(self, block: Sparse, start: jax.Array | None) -> jax.Array:
         return self._scale(self.sketch._apply_sparse(block, start))
-
-    def _transposed(self, y: jax.Array) -> jax.Array:
-        return self.sketch._transposed(self._scale(y))

@@ -9,10 +9,10 @@ import numpy as np
 from jax import lax
 
 from sketchjax.linalg.blocking import block_length
-from sketchjax.linalg.dense import dot, transposed_dot
+from sketchjax.linalg.dense import transposed_dot
+from sketchjax.linalg.loops import accumulate
 from sketchjax.linalg.sparse import Sparse
 from sketchjax.sketches.base import Oblivious, checked_pytree
-from sketchjax.sketches.blocks import accumulate, assemble, rows_at
 from sketchjax.sketches.hashing import as_uniform, counter, random_bits, seed_at, seed_of
 from sketchjax.tracing import is_traced
 
@@ -20,59 +20,69 @@ from sketchjax.tracing import is_traced
 class Generated(Oblivious):
     """A sketch with a formula for each entry."""
 
-    def _columns(self, positions: jax.Array, dtype: np.dtype) -> jax.Array:
-        """The columns of S at `positions`, as the rows of an array."""
+    def _entries(self, positions: jax.Array, outputs: jax.Array, dtype: np.dtype) -> jax.Array:
+        """The block of Sᵀ with rows `positions` and columns `outputs`."""
         raise NotImplementedError
 
-    def _uniforms(self, purpose: str, positions: jax.Array, dtype: np.dtype) -> jax.Array:
-        seed = seed_at(seed_of(self.key, purpose, self.m), positions[:, None])
-        return as_uniform(random_bits(lax.optimization_barrier(seed), counter(self.m)[None]), dtype)
+    def _uniforms(
+        self, use: str, positions: jax.Array, outputs: jax.Array, dtype: Any
+    ) -> jax.Array:
+        seed = lax.optimization_barrier(seed_at(seed_of(self.key, use, self.m), positions[:, None]))
+        return as_uniform(random_bits(seed, outputs[None]), dtype)
 
     def _apply(self, block: jax.Array, start: jax.Array | None) -> jax.Array:
         length = block_length(len(block), self.m + block.shape[1], block.dtype, at_least=256)
         return accumulate(_add_rows, (self.m, block.shape[1]), length, (self, start), block)
 
     def _apply_sparse(self, block: Sparse, start: jax.Array | None) -> jax.Array:
-        length = block_length(len(block.values), self.m, block.dtype)
-        context = self, start, block.rows, block.columns
-        return accumulate(_add_entries, (block.shape[1], self.m), length, context, block.values).T
+        """A few rows of S at a time, each of which costs one pass over the entries."""
+        count, d = len(block.values), block.shape[1]
+        positions = self._positions(block.rows if count < block.shape[0] else block.shape[0], start)
+        if count < block.shape[0]:
+            # Most rows are empty, so each entry stands as a row of its own.
+            block = Sparse(block.values, jnp.arange(count), block.columns, (count, d))
+        height = block_length(self.m, len(positions), block.dtype, at_least=16)
 
-    def _transposed(self, y: jax.Array) -> jax.Array:
-        length = block_length(self.n, self.m + y.shape[1], y.dtype, at_least=256)
+        @jax.checkpoint
+        def slab(outputs: jax.Array) -> jax.Array:
+            return block.transposed_times(self._entries(positions, outputs, block.dtype)).T
 
-        def rows(offset: jax.Array) -> jax.Array:
-            return dot(self._columns(self._positions(length, offset), y.dtype), y)
-
-        return assemble(rows, self.n, length)
+        outputs = counter(self.m + -self.m % height).reshape(-1, height)
+        return lax.map(slab, outputs).reshape(-1, d)[: self.m]
 
     def _todense(self, dtype: np.dtype) -> jax.Array:
-        return self._columns(self._positions(self.n), dtype).T
+        return self._entries(self._positions(self.n), counter(self.m), dtype).T
 
 
 def _add_rows(context: Any, total: jax.Array, block: jax.Array, offset: jax.Array) -> jax.Array:
     sketch, start = context
-    columns = sketch._columns(sketch._positions(len(block), start, offset), block.dtype)
-    return total + transposed_dot(columns, block)
-
-
-def _add_entries(context: Any, total: jax.Array, values: jax.Array, offset: jax.Array) -> jax.Array:
-    sketch, start, *indices = context
-    rows, columns = (rows_at(index, offset, len(values)) for index in indices)
-    entries = sketch._columns(sketch._positions(rows, start), values.dtype)
-    return total.at[columns].add(values[:, None] * entries)
+    positions = sketch._positions(len(block), start, offset)
+    return total + transposed_dot(sketch._entries(positions, counter(sketch.m), block.dtype), block)
 
 
 @checked_pytree
 class Gaussian(Generated):
-    """Independent N(0, 1/m) entries."""
+    """Independent N(0, 1/m) entries, so that E[SᵀS] = I.
 
-    def _columns(self, positions: jax.Array, dtype: np.dtype) -> jax.Array:
-        return lax.erf_inv(self._uniforms("normal", positions, dtype)) * math.sqrt(2 / self.m)
+    It needs the fewest rows of any embedding, about d/ε², and is the slowest to apply: m
+    multiplications for each number of A. Entries have 24 random bits and stop at 5.4 standard
+    deviations.
+    """
+
+    def _entries(self, positions: jax.Array, outputs: jax.Array, dtype: np.dtype) -> jax.Array:
+        uniforms = self._uniforms("normal", positions, outputs, dtype)
+        return lax.erf_inv(uniforms) * math.sqrt(2 / self.m)
 
 
 @checked_pytree
 class Stable(Generated):
-    """Independent standard symmetric p-stable entries."""
+    """Independent standard symmetric p-stable entries, for 0 < p ≤ 2.
+
+    Each entry of `S @ x` is ‖x‖ₚ times such a variable, whose characteristic function is
+    exp(−|t|ᵖ). p = 1 is Cauchy, where median |S @ x| estimates ‖x‖₁, and p = 2 is N(0, 2). `p` may
+    be traced, but counts as a constant in derivatives. Under p = 0.25, use float64: the largest
+    entries overflow float32.
+    """
 
     p: Any = 1.0
 
@@ -83,11 +93,24 @@ class Stable(Generated):
             if not 0 < self.p <= 2:
                 raise ValueError(f"p must lie in (0, 2], got {self.p}")
 
-    def _columns(self, positions: jax.Array, dtype: np.dtype) -> jax.Array:
-        angle = self._uniforms("angle", positions, dtype) * (math.pi / 2)
+    def _entries(self, positions: jax.Array, outputs: jax.Array, dtype: np.dtype) -> jax.Array:
+        """Chambers, Mallows and Stuck's formula, from an angle and an exponential variable."""
+        turn = self._uniforms("angle", positions, outputs, dtype)
+        cosine = _sine(1 - jnp.abs(turn))
         if isinstance(self.p, float) and self.p == 1:
-            return jnp.tan(angle)
+            return _sine(turn) / cosine
         p = lax.stop_gradient(jnp.asarray(self.p, dtype))
-        waiting = -jnp.log((self._uniforms("waiting", positions, dtype) + 1) / 2)
-        spread = (jnp.cos((1 - p) * angle) / waiting) ** ((1 - p) / p)
-        return jnp.sin(p * angle) / jnp.cos(angle) ** (1 / p) * spread
+        p = jnp.where((p > 0) & (p <= 2), p, jnp.nan)
+        waiting = -jnp.log1p((self._uniforms("waiting", positions, outputs, dtype) - 1) / 2)
+        spread = _sine(1 - jnp.abs((1 - p) * turn)) / (waiting * cosine)
+        angle = jnp.abs(p * turn)
+        sine = jnp.sign(turn) * _sine(jnp.minimum(angle, 2 - angle))
+        return sine / cosine * jnp.exp(jnp.log(spread) * ((1 - p) / p))
+
+
+def _sine(turn: jax.Array) -> jax.Array:
+    """sin(turn·π/2) on [−1, 1] by its series, which vectorises where XLA's sine does not."""
+    total = jnp.zeros_like(turn)
+    for power in range(21 if turn.dtype == jnp.float64 else 13, 0, -2):
+        total = (math.pi / 2) ** power / math.factorial(power) - total * turn**2
+    return total * turn

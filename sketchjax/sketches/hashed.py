@@ -1,57 +1,190 @@
 """Sketches that add each row, with a random sign, into a few random buckets."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from sketchjax.inputs import as_size
-from sketchjax.linalg.sparse import Sparse
+from sketchjax.inputs import as_size, compute_dtype, on_device
+from sketchjax.linalg.blocking import block_length, on_cpu, scatter_copies, scatter_lanes
+from sketchjax.linalg.loops import accumulate, add_at, pick, rows_at
+from sketchjax.linalg.multilinear import multilinear
+from sketchjax.linalg.sparse import Sparse, entry_block_length
 from sketchjax.sketches.base import Oblivious, checked_pytree
-from sketchjax.sketches.hashing import as_sign, random_bits, seed_of
+from sketchjax.sketches.hashing import as_sign, below, random_bits, seed_at, seed_of
+from sketchjax.tracing import is_eager
+
+# Sums of one sign grow and then cancel. This many terms leave float32 about five digits.
+_LONGEST_FLOAT32_SUM = 1024
+_LEVELS = 3
+_ALIGNMENT = 64
 
 
 class Hashed(Oblivious):
-    """A row's slot is 2·bucket + sign bit, so that adding rows up needs no multiplication."""
+    """Rows are added into a table of 2m slots, one for each bucket and sign.
 
-    def _slots(self, positions: jax.Array) -> list[jax.Array]:
-        """For each nonzero of a column of S, the slots of the rows at `positions`."""
+    Subtracting the halves at the end spares multiplying A by the signs, which would copy it.
+    """
+
+    @property
+    def _nonzeros(self) -> int:
+        return 1
+
+    def _slots(self, positions: jax.Array, nonzero: Any = 0) -> jax.Array:
+        """2·bucket + sign bit, for the given nonzero of the columns of S at `positions`."""
         raise NotImplementedError
 
-    def _slot_in(self, low: int, high: int, positions: jax.Array) -> jax.Array:
-        bits = random_bits(seed_of(self.key, "slot", low, high), positions)
-        return (2 * low + bits % (2 * (high - low))).astype(jnp.int32)
+    def _table_shape(self, count: int, d: int, dtype: np.dtype) -> tuple[int, int]:
+        """The shape of a table for `count` rows: as many copies of the 2m slots as serve best."""
+        additions, slots = count * self._nonzeros, 2 * self.m
+        accurate = additions // (slots * _LONGEST_FLOAT32_SUM) if dtype == np.float32 else 1
+        return max(scatter_copies(additions, slots, d), accurate) * slots, d
+
+    def _each_nonzero(self, add: Callable[[Any, jax.Array], jax.Array], total: Any) -> jax.Array:
+        if self._nonzeros == 1:
+            return add(0, total)
+        return lax.fori_loop(0, self._nonzeros, add, total)
+
+    def _table_slots(self, size: int, positions: jax.Array, nonzero: Any = 0) -> jax.Array:
+        copy = (positions % (size // (2 * self.m))).astype(jnp.int32)
+        return self._slots(positions, nonzero) + copy * (2 * self.m)
+
+    def _add_to_table(self, table: jax.Array, block: jax.Array, positions: jax.Array) -> jax.Array:
+        def add(nonzero: Any, table: jax.Array) -> jax.Array:
+            return add_at(table, (self._table_slots(len(table), positions, nonzero),), block)
+
+        return self._each_nonzero(add, table)
+
+    def _read_table(self, table: jax.Array) -> jax.Array:
+        halves = table.reshape(-1, self.m, 2, table.shape[1])
+        return (halves[:, :, 0] - halves[:, :, 1]).sum(0) * self._nonzeros**-0.5
 
     def _apply(self, block: jax.Array, start: jax.Array | None) -> jax.Array:
-        slots = self._slots(self._positions(len(block), start))
-        sums = sum(jax.ops.segment_sum(block, slot, 2 * self.m) for slot in slots)
-        return (sums[::2] - sums[1::2]) * len(slots) ** -0.5
+        count, d = block.shape
+        shape = self._table_shape(count, d, block.dtype)
+        if self._nonzeros == 1:
+            slots = self._table_slots(shape[0], self._positions(count, start))
+            maps = (
+                functools.partial(_sum_by_slot, shape[0]),
+                lambda slots, table: pick(table, slots),
+            )
+            return self._read_table(multilinear(maps, slots, block))
+        # Rows that are read several times are worth a copy in cache.
+        length = block_length(count, 4 * d, block.dtype)
+        return self._read_table(accumulate(_add_rows, shape, length, (self, start), block))
 
     def _apply_sparse(self, block: Sparse, start: jax.Array | None) -> jax.Array:
-        slots = self._slots(self._positions(block.rows, start))
-        total = jnp.zeros((self.m, block.shape[1]), block.dtype)
-        for slot in slots:
-            total = total.at[slot >> 1, block.columns].add(
-                as_sign(slot, block.dtype) * block.values
-            )
-        return total * len(slots) ** -0.5
+        context = self, start, block.rows, block.columns
+        shape, length = (self.m, block.shape[1]), entry_block_length(block.values)
+        return accumulate(_add_entries, shape, length, context, block.values) * self._nonzeros**-0.5
 
-    def _transposed(self, y: jax.Array) -> jax.Array:
-        slots = self._slots(self._positions(self.n))
-        table = jnp.stack([y, -y], 1).reshape(2 * self.m, -1) * len(slots) ** -0.5
-        return sum(table[slot] for slot in slots)
+    def _multiply(self, operand: Any, start: Any) -> jax.Array:
+        """JAX copies a NumPy array that is not aligned, which takes longer than sketching it.
+
+        So the array is read in place from its first aligned number on.
+        """
+        corner = _aligned_corner(operand) if on_cpu() and is_eager() else None
+        if corner is None:
+            return super()._multiply(operand, start)
+        (row, column), (count, d) = corner, operand.shape
+        view = operand.ravel()[row * d + column :][: (count - row - 1) * d].reshape(-1, d)
+        edges = np.r_[:row, count - 1]
+        parts = view, operand[row:-1, :column], operand[edges]
+        placed = (on_device(part, operand.dtype) for part in parts)
+        return jax.block_until_ready(_apply_parts(self, *placed, edges, start))
+
+
+def _aligned_corner(array: Any) -> tuple[int, int] | None:
+    """The row and column of an aligned number near the start of a large NumPy matrix."""
+    if not (isinstance(array, np.ndarray) and array.ndim == 2 and array.flags.c_contiguous):
+        return None
+    if array.dtype != compute_dtype(array) or array.nbytes < 1 << 22 or len(array) < _ALIGNMENT:
+        return None
+    gaps = -(array.ctypes.data + np.arange(16) * array.strides[0]) % _ALIGNMENT
+    row, column = int(gaps.argmin()), int(gaps.min()) // array.itemsize
+    usable = array.flags.aligned and gaps[0] > 0 and 2 * column <= array.shape[1]
+    return (row, column) if usable else None
+
+
+@jax.jit
+def _apply_parts(
+    sketch: Hashed,
+    view: jax.Array,
+    left: jax.Array,
+    edges: jax.Array,
+    edge_rows: jax.Array,
+    start: jax.Array | None,
+) -> jax.Array:
+    """Each row of `view` holds the rest of the row that `left` begins, then some of the next."""
+    first = sketch._positions(1, start)[0] + (len(edges) - 1)
+    total = sketch._apply(view, first)
+    if left.shape[1]:
+        total = jnp.hstack([sketch._apply(left, first), total[:, : -left.shape[1]]])
+
+    def add(nonzero: Any, total: jax.Array) -> jax.Array:
+        slots = sketch._slots(sketch._positions(edge_rows, start), nonzero)
+        signs = as_sign(slots, edges.dtype) * sketch._nonzeros**-0.5
+        return add_at(total, (slots >> 1,), signs[:, None] * edges)
+
+    return sketch._each_nonzero(add, total)
+
+
+def _sum_by_slot(size: int, slots: jax.Array, block: jax.Array) -> jax.Array:
+    lanes = scatter_lanes(len(block), size)
+    if lanes == 1:
+        return jax.ops.segment_sum(block, slots, size, mode="promise_in_bounds")
+    # Each lane skips the others' rows, because slicing the block would copy it.
+    index, length = lax.iota(jnp.uint32, len(block)), -(-len(block) // lanes)
+    own = [jnp.where(index - k * length < length, slots, size) for k in range(lanes)]
+    own = lax.optimization_barrier(own)
+    return sum(lax.optimization_barrier([jax.ops.segment_sum(block, ids, size) for ids in own]))
+
+
+def _add_rows(context: Any, table: jax.Array, block: jax.Array, offset: jax.Array) -> jax.Array:
+    sketch, start = context
+    return sketch._add_to_table(table, block, sketch._positions(len(block), start, offset))
+
+
+def _add_entries(context: Any, total: jax.Array, values: jax.Array, offset: jax.Array) -> jax.Array:
+    sketch, start, *indices = context
+    rows, columns = (rows_at(index, offset, len(values)) for index in indices)
+
+    def add(nonzero: Any, total: jax.Array) -> jax.Array:
+        slots = sketch._slots(sketch._positions(rows, start), nonzero)
+        return add_at(total, (slots >> 1, columns), as_sign(slots, values.dtype) * values)
+
+    return sketch._each_nonzero(add, total)
+
+
+def _slot_between(low: Any, high: Any, bits: jax.Array) -> jax.Array:
+    """A uniform slot among those of the buckets from `low` up to `high`."""
+    return (2 * low + below(bits, 2 * (high - low))).astype(jnp.int32)
 
 
 @checked_pytree
 class CountSketch(Hashed):
-    """Each row goes to one of m buckets with a random sign. `S @ A` costs one pass over A."""
+    """Each of the n rows goes to one of m buckets, with a random sign.
 
-    def _slots(self, positions: jax.Array) -> list[jax.Array]:
-        return [self._slot_in(0, self.m, positions)]
+    `S @ A` is one segment sum over A, or over its nonzeros. E[SᵀS] = I, and S embeds a subspace of
+    dimension d once m is of order d²/ε². Below that, two rows that alone carry a direction can
+    collide; `SparseSign` survives such collisions.
+    """
+
+    def _slots(self, positions: jax.Array, nonzero: Any = 0) -> jax.Array:
+        return _slot_between(0, self.m, random_bits(seed_of(self.key, "count", self.m), positions))
 
 
 @checked_pytree
 class SparseSign(Hashed):
-    """A stack of `nnz_per_column` CountSketches, scaled so that columns have length one."""
+    """Each column has `nnz_per_column` entries ±1/√nnz_per_column, in different rows.
+
+    It is a stack of that many CountSketches, and costs as many additions for each number of A.
+    E[SᵀS] = I. If m is smaller than `nnz_per_column`, the columns are full.
+    """
 
     nnz_per_column: int = 8
 
@@ -60,21 +193,39 @@ class SparseSign(Hashed):
         count = as_size(self.nnz_per_column, "nnz_per_column")
         vars(self).update(nnz_per_column=min(count, self.m))
 
-    def _slots(self, positions: jax.Array) -> list[jax.Array]:
-        edges = [self.m * k // self.nnz_per_column for k in range(self.nnz_per_column + 1)]
-        return [self._slot_in(*edges[k : k + 2], positions) for k in range(self.nnz_per_column)]
+    @property
+    def _nonzeros(self) -> int:
+        return self.nnz_per_column
+
+    def _slots(self, positions: jax.Array, nonzero: Any = 0) -> jax.Array:
+        nonzero = jnp.asarray(nonzero, jnp.uint32)
+        height, spare = divmod(self.m, self.nnz_per_column)
+        low, high = (k * height + jnp.minimum(k, spare) for k in (nonzero, nonzero + 1))
+        seed = lax.optimization_barrier(seed_at(seed_of(self.key, "sign", self.m), nonzero))
+        return _slot_between(low, high, random_bits(seed, positions))
 
 
 @checked_pytree
 class MSketch(Hashed):
-    """Clarkson and Woodruff's sketch for every nice loss."""
+    """Clarkson and Woodruff's one sketch for every nice loss, such as Huber, L1L2, Fair and L1.
+
+    It has three levels of m/3 buckets. A row lands in level h with probability proportional to
+    B⁻ʰ, where B = √(3n/m), and there in a random bucket with a random sign. `weights` holds the
+    inverse of that probability. The first level keeps rare heavy rows, and the last is nearly a
+    uniform sample.
+
+    The minimiser of Σ weights·M(S @ r) is within a constant factor of optimal for a symmetric loss
+    that grows between linearly and quadratically. That sum itself overstates the cost: threefold
+    for squares.
+    """
 
     weighted = True
 
     def _levels(self) -> tuple[list[int], np.ndarray]:
-        count = min(3, self.m)
+        """The first bucket of each level and the end of the last, and each level's probability."""
+        count = min(_LEVELS, self.m)
         edges = [-(-self.m * level // count) for level in range(count + 1)]
-        branching = max(self.n * count / self.m, 4) ** 0.5
+        branching = max(self.n * count / self.m, 4) ** (1 / (_LEVELS - 1))
         rates = branching ** -np.arange(count, dtype=float)
         return edges, rates / rates.sum()
 
@@ -83,11 +234,12 @@ class MSketch(Hashed):
         edges, shares = self._levels()
         return jnp.asarray(np.repeat(1 / shares, np.diff(edges)))
 
-    def _slots(self, positions: jax.Array) -> list[jax.Array]:
+    def _slots(self, positions: jax.Array, nonzero: Any = 0) -> jax.Array:
         edges, shares = self._levels()
-        draw = random_bits(seed_of(self.key, "level", self.m), positions)
-        slot = self._slot_in(*edges[:2], positions)
+        draw, bits = seed_at(seed_of(self.key, "levels", self.m), positions)
+        low, high = jnp.uint32(edges[0]), jnp.uint32(edges[1])
         for level in range(1, len(shares)):
             reached = draw < np.uint32(shares[level:].sum() * 2**32)
-            slot = jnp.where(reached, self._slot_in(*edges[level : level + 2], positions), slot)
-        return [slot]
+            low = jnp.where(reached, edges[level], low)
+            high = jnp.where(reached, edges[level + 1], high)
+        return _slot_between(low, high, bits)

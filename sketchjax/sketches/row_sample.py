@@ -7,17 +7,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sketchjax.inputs import as_key, as_size
+from sketchjax.inputs import as_key, as_size, compute_dtype, on_device
 from sketchjax.linalg.sparse import Sparse
 from sketchjax.sketches.base import Sketch, checked_pytree
 from sketchjax.sketches.hashing import below, counter, random_bits, seed_of
+from sketchjax.tracing import is_traced
 
 _MAX_ROWS = 2**31 - 1
 
 
 @checked_pytree
 class RowSample(Sketch):
-    """The rows at `indices` out of n, unscaled, with `weights` that make the cost unbiased."""
+    """The rows at `indices` out of n, unscaled. The samplers return one.
+
+    Σ weights·M(S @ r) estimates Σ M(r) without bias, for any loss and any fixed r. A row can appear
+    more than once.
+    """
 
     indices: jax.Array
     row_weights: jax.Array
@@ -41,18 +46,25 @@ class RowSample(Sketch):
         inside = (local >= 0) & (local < count)
         return jnp.where(inside[:, None], take(jnp.where(inside, local, 0)), 0)
 
+    def _multiply(self, operand: Any, start: Any) -> jax.Array:
+        """From a NumPy array, only the sampled rows go to the device."""
+        if start is not None or not isinstance(operand, np.ndarray) or is_traced(self.indices):
+            return super()._multiply(operand, start)
+        return on_device(operand[np.asarray(self.indices)], compute_dtype(operand))
+
     def _apply(self, block: jax.Array, start: jax.Array | None) -> jax.Array:
         return self._within(block.__getitem__, len(block), start)
 
     def _apply_sparse(self, block: Sparse, start: jax.Array | None) -> jax.Array:
         return self._within(block.take, block.shape[0], start)
 
-    def _transposed(self, y: jax.Array) -> jax.Array:
-        return jax.ops.segment_sum(y, self.indices, self.n)
-
 
 def uniform_sample(key: jax.Array, m: int, n: int) -> RowSample:
-    """m of n rows, each equally likely, with weights n/m."""
+    """m of n rows, each equally likely, with weights n/m.
+
+    One row comes from each of m stretches of the data, so none repeats unless m > n. It reads no
+    data, and therefore misses features that live in few rows.
+    """
     if as_size(n, "n") > _MAX_ROWS:
         raise ValueError(f"n must be below 2³¹ for a sample, got {n}")
     return _uniform_sample(as_key(key), as_size(m, "m"), int(n))
@@ -67,11 +79,13 @@ def _uniform_sample(key: jax.Array, m: int, n: int) -> RowSample:
     return RowSample(indices.astype(jnp.int32), jnp.full(m, n / m, float), n)
 
 
+@functools.partial(jax.jit, static_argnums=1)
 def draw(key: jax.Array, m: int, scores: jax.Array) -> RowSample:
     """m rows in proportion to non-negative `scores`: one from each m-th of their total."""
     # Whole tickets add up exactly, where a float32 running sum would skip rows.
     total = scores.sum()
     tickets = jnp.where(scores > 0, jnp.ceil(scores / total * 2.0**30), 0).astype(jnp.uint32)
+    tickets = jnp.maximum(tickets, scores > 0)
     ends = jnp.cumsum(tickets)
     width, spare = jnp.divmod(ends[-1], jnp.uint32(m))
     strata = counter(m)

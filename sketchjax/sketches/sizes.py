@@ -6,7 +6,7 @@ from typing import Any
 from sketchjax.inputs import as_size
 from sketchjax.sketches.generated import Gaussian
 from sketchjax.sketches.hashed import CountSketch, SparseSign
-from sketchjax.sketches.importance import leverage_sample
+from sketchjax.sketches.samplers import leverage_sample
 from sketchjax.sketches.srht import SRHT
 
 

@@ -39,23 +39,24 @@ def tree_unsketch(key: jax.Array, sketched: Any, like: Any) -> Any:
     return structure.unflatten(_unsketch_leaves(as_key(key), sketched, kinds))
 
 
-def _placed(key: jax.Array, m: int, sizes: list[int]) -> Iterator[tuple[CountSketch, int]]:
-    """Each leaf's sketch and first row. A fresh key takes over when 32-bit positions run out."""
+def _placed(key: jax.Array, m: int, sizes: list[int]) -> Iterator[tuple[CountSketch, jax.Array]]:
+    """Each leaf's sketch and positions. A fresh key takes over when 32-bit positions run out."""
     start = 0
     for size in sizes:
         if start + size > _WINDOW:
             key, start = jax.random.fold_in(key, 1), 0
-        yield CountSketch(key, m, _WINDOW), start
+        yield CountSketch(key, m, _WINDOW), counter(size) + jnp.uint32(start % _WINDOW)
         start += size
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def _sketch_leaves(key: jax.Array, leaves: list[jax.Array], m: int) -> jax.Array:
-    total = jnp.zeros(m, compute_dtype(*leaves))
-    places = _placed(key, m, [leaf.size for leaf in leaves])
-    for leaf, (sketch, start) in zip(leaves, places, strict=True):
-        total += sketch.apply(leaf.ravel().astype(total.dtype), start)
-    return total
+    sizes, dtype = [leaf.size for leaf in leaves], compute_dtype(*leaves)
+    sketch = CountSketch(key, m, _WINDOW)
+    table = jnp.zeros(sketch._table_shape(sum(sizes), 1, dtype), dtype)
+    for leaf, (sketch, positions) in zip(leaves, _placed(key, m, sizes), strict=True):
+        table = sketch._add_to_table(table, leaf.reshape(-1, 1).astype(dtype), positions)
+    return sketch._read_table(table)[:, 0]
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -63,8 +64,8 @@ def _unsketch_leaves(key: jax.Array, sketched: jax.Array, kinds: Any) -> list[ja
     sketched = sketched.astype(compute_dtype(sketched))
     places = _placed(key, len(sketched), [math.prod(shape) for shape, _ in kinds])
     leaves = []
-    for (shape, dtype), (sketch, start) in zip(kinds, places, strict=True):
-        (slot,) = sketch._slots(counter(math.prod(shape)) + jnp.uint32(start))
+    for (shape, dtype), (sketch, positions) in zip(kinds, places, strict=True):
+        slot = sketch._slots(positions)
         leaf = (as_sign(slot, sketched.dtype) * sketched[slot >> 1]).reshape(shape)
         leaves.append(leaf.astype(dtype) if jnp.issubdtype(dtype, jnp.floating) else leaf)
     return leaves

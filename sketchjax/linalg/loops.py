@@ -1,0 +1,116 @@
+"""Loops over cache-sized blocks of rows, and the indexing that is fast inside them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from sketchjax.linalg.multilinear import multilinear
+
+T = TypeVar("T")
+
+# Index checks keep XLA from vectorising.
+_UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+
+
+def pick(array: jax.Array, *indices: jax.Array) -> jax.Array:
+    """`array[indices]`, for indices that are known to be in range."""
+    return array.at[indices].get(**_UNCHECKED)
+
+
+def add_at(total: jax.Array, indices: tuple[jax.Array, ...], values: jax.Array) -> jax.Array:
+    """`total.at[indices].add(values)`, for indices that are known to be in range."""
+    if len(indices) == total.ndim == 2 and total.size < 2**31:
+        flat = indices[0] * total.shape[1] + indices[1]
+        return add_at(total.ravel(), (flat,), values).reshape(total.shape)
+    return total.at[indices].add(values, **_UNCHECKED)
+
+
+def rows_at(array: jax.Array, offset: Any, length: int) -> jax.Array:
+    """`length` rows from `offset`, which may be traced."""
+    return lax.dynamic_slice_in_dim(array, offset, length, allow_negative_indices=False)
+
+
+def along_rows(vector: jax.Array, like: jax.Array) -> jax.Array:
+    """`vector`, shaped to broadcast against the rows of `like`."""
+    return vector.reshape(vector.shape + (1,) * (like.ndim - vector.ndim))
+
+
+def fold(step: Callable[[T, jax.Array, jax.Array], T], state: T, count: int, length: int) -> T:
+    """`state = step(state, offset, fresh)` over blocks of `length` ≤ `count` rows.
+
+    The last block moves back to end at `count`, so that one loop body serves all. The mask `fresh`
+    marks the rows that no earlier block covered.
+    """
+    index = jnp.uint32 if count + length < 2**32 else jnp.uint64
+    if length >= count:
+        return step(state, index(0), jnp.ones(count, bool))
+
+    def visit(number: jax.Array, state: T) -> T:
+        due = number * length
+        offset = jnp.minimum(due, index(count - length))
+        if count % length == 0:
+            return step(state, offset, jnp.ones(length, bool))
+        return step(state, offset, lax.iota(index, length) >= due - offset)
+
+    return lax.fori_loop(index(0), index(-(-count // length)), visit, state)
+
+
+def fresh_rows(array: jax.Array, offset: jax.Array, fresh: jax.Array) -> jax.Array:
+    """A block of `fold`, with zeros for the rows that were seen before."""
+    return jnp.where(along_rows(fresh, array), rows_at(array, offset, len(fresh)), 0)
+
+
+def assemble(make: Callable[[jax.Array], jax.Array], count: int, length: int) -> jax.Array:
+    """An array of `count` rows, of which `make(offset)` gives the `length` from `offset` on."""
+    if length >= count:
+        return make(jnp.uint32(0))
+
+    def write(result: jax.Array, offset: jax.Array, _: jax.Array) -> jax.Array:
+        return lax.dynamic_update_slice_in_dim(result, make(offset), offset, 0)
+
+    make = jax.jit(make)
+    like = jax.make_jaxpr(make)(jnp.uint32(0)).out_avals[0]
+    return fold(write, unset(like, (count, *like.shape[1:])), count, length)
+
+
+def unset(like: Any, shape: tuple[int, ...]) -> jax.Array:
+    """An array to be overwritten in a loop. Filling it first would double the cost of writing."""
+    varying = tuple(like.manual_axis_type.varying)
+    array = lax.empty(shape, like.dtype)
+    return lax.pcast(array, varying, to="varying") if varying else array
+
+
+def accumulate(
+    step: Callable[[Any, jax.Array, jax.Array, jax.Array], jax.Array],
+    shape: tuple[int, ...],
+    length: int,
+    context: Any,
+    array: jax.Array,
+) -> jax.Array:
+    """From zeros, `total = step(context, total, block, offset)` over blocks of `length` rows.
+
+    `step` must add something linear in the block. Derivatives run block by block too. Traced values
+    reach `step` through `context` alone, and count as constants.
+    """
+    count, trailing = len(array), array.shape[1:]
+    length = min(length, count)
+
+    def forward(context: Any, array: jax.Array) -> jax.Array:
+        def add(total: jax.Array, offset: jax.Array, fresh: jax.Array) -> jax.Array:
+            return step(context, total, fresh_rows(array, offset, fresh), offset)
+
+        return fold(add, jnp.zeros_like(array, shape=shape), count, length)
+
+    def backward(context: Any, cotangent: jax.Array) -> jax.Array:
+        def rows(offset: jax.Array) -> jax.Array:
+            part = functools.partial(step, context, jnp.zeros_like(cotangent), offset=offset)
+            block = jnp.zeros_like(cotangent, shape=(length, *trailing))
+            return jax.vjp(part, block)[1](cotangent)[0]
+
+        return assemble(rows, count, length)
+
+    return multilinear((forward, backward), context, array)

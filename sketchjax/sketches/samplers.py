@@ -1,0 +1,193 @@
+"""Samplers that look at the data. Their probabilities count as constants in derivatives."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from sketchjax.inputs import Matrix, as_key, as_size, compute_dtype, numeric, on_device
+from sketchjax.linalg.dense import Dense, dot, transposed_dot
+from sketchjax.losses import L2, Loss
+from sketchjax.sketches.leverage import (
+    estimated_leverage,
+    lewis_rounds,
+    lewis_step,
+    probes,
+    require_finite,
+    scorable,
+)
+from sketchjax.sketches.row_sample import RowSample, draw
+from sketchjax.sketches.rows import Rows
+from sketchjax.tracing import is_traced
+
+# Every row keeps some chance, or the cost of rows with score 0 would be left out.
+_UNIFORM_SHARE = 1 / 32
+
+
+def leverage_sample(key: jax.Array, m: int, A: Any) -> RowSample:
+    """m rows in proportion to A's estimated leverage scores, in two passes over A.
+
+    With m of order d·log(d)/ε², `S.scaled()` is a subspace embedding. A 32nd of the draws is
+    uniform.
+    """
+    return _checked(_lewis_sample(as_key(key), as_size(m, "m"), scorable(A), 2.0, 0), "A")
+
+
+def lewis_sample(key: jax.Array, m: int, A: Any, p: Any = 1.0) -> RowSample:
+    """m rows in proportion to A's estimated ℓp Lewis weights, for 0 < p < 4.
+
+    For p ≤ 2 and m of order d·log(d)/ε², Σ weights·|S @ A @ x|ᵖ is within 1 ± ε of Σ |A @ x|ᵖ for
+    all x (Cohen and Peng). It takes eight passes over A for p = 1. A 32nd of the draws is uniform.
+    """
+    rounds = lewis_rounds(p, 0.13)
+    return _checked(_lewis_sample(as_key(key), as_size(m, "m"), scorable(A), p, rounds), "A")
+
+
+def sensitivity_sample(
+    key: jax.Array,
+    m: int,
+    A: Any,
+    b: Any,
+    loss: Loss,
+    *,
+    weights: Any = None,
+    intercept: bool = False,
+) -> RowSample:
+    """m rows whose weighted cost stands for Σ weights·M(b − A @ x − intercept), for every x.
+
+    A row's chance follows the largest share of the cost that it can have. For squares that is its
+    leverage in [A b]. Under a loss that grows more slowly, or has a plateau like Tukey's, a few
+    large rows no longer outweigh the rest, so leverage within ever smaller random groups of rows
+    counts too. That is Clarkson, Wang and Woodruff's search for heavy rows, with one draw in place
+    of their repeated halving. A third of the draws is uniform. It takes two passes over A, and
+    suits any loss, symmetric or not, that grows at most quadratically.
+
+    With m from about 20·d on, a row that alone carries a feature is kept. The minimiser's excess
+    cost falls like d/m. `b` is (n,) or (n, t), and `weights` (n,). The returned weights include
+    them, and rows of weight 0 are never drawn, even if they hold NaN.
+    """
+    _require_loss(loss)
+    A, b = numeric(A.values if isinstance(A, Dense) else A, "A"), numeric(b, "b")
+    matrix = scorable(A, compute_dtype(A, b))
+    count = matrix.shape[0]
+    if b.ndim not in (1, 2) or b.shape[0] != count:
+        raise ValueError(f"b must have shape ({count},) or ({count}, t) like A, got {b.shape}")
+    if weights is not None:
+        weights = on_device(numeric(weights, "weights"), matrix.dtype)
+        if weights.shape != (count,):
+            raise ValueError(f"weights must have shape ({count},) like A, got {weights.shape}")
+        if not is_traced(weights) and not ((weights >= 0).all() & (weights > 0).any()):
+            raise ValueError("weights must be finite and not negative, and not all zero")
+    data = matrix, on_device(b, matrix.dtype), weights
+    options = not isinstance(loss, L2), bool(intercept)
+    sample = _sensitivity_sample(as_key(key), as_size(m, "m"), *data, *options)
+    return _checked(sample, "A, b or weights")
+
+
+def residual_sample(key: jax.Array, m: int, A: Any, basis: Any, loss: Loss) -> RowSample:
+    """m rows in proportion to M(distance from the row to the span of `basis`), in one pass.
+
+    `basis` is d×k, and need not be orthonormal or of full rank. For d > 16 the distances are
+    estimated by random projection. A 32nd of the draws is uniform, and all are if every row lies
+    in the span.
+    """
+    _require_loss(loss)
+    matrix, basis = scorable(A), numeric(basis, "basis")
+    if basis.ndim != 2 or basis.shape[0] != matrix.shape[1]:
+        raise ValueError(f"basis must have shape ({matrix.shape[1]}, k), got {basis.shape}")
+    data = matrix, on_device(basis, matrix.dtype), loss
+    return _checked(_residual_sample(as_key(key), as_size(m, "m"), *data), "A, basis or the loss")
+
+
+def _require_loss(loss: Any) -> None:
+    if not isinstance(loss, Loss):
+        raise TypeError(f"loss must be a Loss, such as Huber(); got {loss!r}")
+
+
+def _checked(sample: RowSample, inputs: str) -> RowSample:
+    require_finite(sample.weights, inputs)
+    return sample
+
+
+def _shares(scores: jax.Array) -> jax.Array:
+    total = scores.sum()
+    return scores / jnp.where(total == 0, 1, total)
+
+
+def _draw_mixed(key: jax.Array, m: int, scores: jax.Array) -> RowSample:
+    return draw(key, m, (1 - _UNIFORM_SHARE) * _shares(scores) + _UNIFORM_SHARE / len(scores))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 4))
+def _lewis_sample(key: jax.Array, m: int, matrix: Matrix, p: Any, rounds: int) -> RowSample:
+    rows, p = lax.stop_gradient((Rows(matrix), p))
+    if rounds == 0:
+        return _draw_mixed(key, m, estimated_leverage(key, rows))
+
+    def improve(_: jax.Array, state: Any) -> Any:
+        scores = estimated_leverage(key, rows.rescaled(state[1]))
+        return *lewis_step(state[0], scores, p), scores
+
+    ones = lax.optimization_barrier(jnp.ones(rows.shape[0], rows.dtype))
+    return _draw_mixed(key, m, lax.fori_loop(0, rounds + 1, improve, (ones, ones, ones))[2])
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _residual_sample(
+    key: jax.Array, m: int, matrix: Matrix, basis: jax.Array, loss: Loss
+) -> RowSample:
+    matrix, basis, loss = lax.stop_gradient((matrix, basis, loss))
+    directions = probes(key, len(basis), basis.dtype)
+    if basis.size:
+        largest = jnp.abs(basis).max(0)
+        unit = jnp.nan_to_num(basis / jnp.where(largest == 0, 1, largest))
+        U, s, _ = jnp.linalg.svd(unit, full_matrices=False)
+        U = jnp.where(s > max(basis.shape) * jnp.finfo(s.dtype).eps * s[0], U, 0)
+        directions -= dot(U, transposed_dot(U, directions))
+    rows = Rows(matrix)
+    squares = rows.squared_norms(directions)[:, 0]
+    valid = (squares < rows.ceiling) & jnp.isfinite(basis).all()
+    return _draw_mixed(
+        key, m, jnp.where(valid, loss(jnp.sqrt(squares)), jnp.nan).astype(rows.dtype)
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(1, 5, 6))
+def _sensitivity_sample(
+    key: jax.Array,
+    m: int,
+    matrix: Matrix,
+    b: jax.Array,
+    weights: jax.Array | None,
+    unmask: bool,
+    intercept: bool,
+) -> RowSample:
+    count = len(b)
+    # XLA would spend seconds folding a long constant.
+    mass = lax.optimization_barrier(jnp.ones(count, b.dtype) if weights is None else weights)
+    mass, matrix, b = lax.stop_gradient((_shares(mass), matrix, b.reshape(count, -1)))
+    rows = _with_intercept(matrix, b, mass > 0) if intercept else Rows(matrix, b)
+    rows = rows if weights is None else rows.rescaled(jnp.sqrt(mass))
+    total = mass + 2 * _shares(estimated_leverage(key, rows, unmask=unmask))
+    # A NaN from a bad value must reach `draw`, which then returns NaN weights.
+    sample = draw(key, m, jnp.where(mass == 0, 0, total))
+    if weights is None:
+        return sample
+    return RowSample(sample.indices, sample.weights * weights[sample.indices], count)
+
+
+def _with_intercept(matrix: Matrix, b: jax.Array, live: jax.Array) -> Rows:
+    """[A b 1], less the median of three live rows, so that offsets cost no digits."""
+    count = len(b)
+    index = lax.iota(jnp.int32, count)
+    first, last = jnp.where(live, index, count).min(), jnp.where(live, index, 0).max()
+    middle = jnp.where(live & (index - first >= (last - first) // 2), index, last).min()
+
+    def typical(values: jax.Array) -> jax.Array:
+        x, y, z = values[jnp.stack([first, middle, last])]
+        return jnp.clip(z, jnp.minimum(x, y), jnp.maximum(x, y))
+
+    shift = typical(matrix.values) if isinstance(matrix, Dense) else None
+    return Rows(matrix, jnp.hstack([b - typical(b), jnp.ones((count, 1), b.dtype)]), None, shift)
