@@ -36,7 +36,7 @@ def in_groups(solve: Callable[..., Any], shape: tuple[int, int], dtype: Any) -> 
         )
         if any(map(is_sharded, own.values())):
             length = count
-        results = sweep(lambda values, *_: (jax.vmap(one)(values), jnp.zeros(())), own, length)[0]
+        results = sweep(lambda values, *_: (jax.vmap(one)(values), None), own, length)[0]
         return results, jax.tree.map(lambda _: True, results)
 
     return grouped

@@ -1,5 +1,9 @@
 """Dense matrices behind the operations that solvers use."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,15 +11,34 @@ from jax import lax
 
 from sketchjax.tracing import pytree
 
+_SLOW_PRODUCT_SIZE = 1 << 16
+
 
 def dot(left: jax.Array, right: jax.Array) -> jax.Array:
     """`left @ right` at full precision: by default a GPU rounds float32 factors to TF32."""
-    return jnp.matmul(left, right, precision=lax.Precision.HIGHEST)
+    return _at_full_precision(jnp.matmul, left, right)
 
 
 def transposed_dot(left: jax.Array, right: jax.Array) -> jax.Array:
     """`left.T @ right` at full precision, with no transposed copy."""
-    return jnp.tensordot(left, right, (0, 0), precision=lax.Precision.HIGHEST)
+    return _at_full_precision(functools.partial(jnp.tensordot, axes=(0, 0)), left, right)
+
+
+def row_sums(values: jax.Array) -> jax.Array:
+    """The sums along the last axis, as a product: XLA compiles one kernel, where `sum` takes up to
+    three."""
+    return dot(values, jnp.ones(values.shape[-1], values.dtype))
+
+
+def _at_full_precision(product: Callable[..., jax.Array], left: Any, right: Any) -> jax.Array:
+    # A CPU and float64 have full precision anyway, and asking for it makes XLA's matrix-vector
+    # products on a CPU three times slower.
+    if jnp.result_type(left, right) == np.float64:
+        return product(left, right)
+    highest = functools.partial(product, precision=lax.Precision.HIGHEST)
+    if max(left.size, right.size) < _SLOW_PRODUCT_SIZE or min(left.ndim, right.ndim) > 1:
+        return highest(left, right)
+    return lax.platform_dependent(left, right, cpu=product, default=highest)
 
 
 @pytree

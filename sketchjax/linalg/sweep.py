@@ -25,16 +25,25 @@ def sweep(visit: Visit, arrays: Any, length: int) -> tuple[Any, Any]:
     at = jax.jit(functools.partial(_visit_block, visit, count, length))
 
     @jax.checkpoint
-    def step(total: Any, item: tuple[jax.Array, Any]) -> tuple[Any, Any]:
+    def step(carry: tuple[Any, Any], item: tuple[jax.Array, Any]) -> tuple[tuple[Any, Any], None]:
         rows, terms = at(fixed, *item)
-        return jax.tree.map(jnp.add, total, terms), rows
+        place = functools.partial(
+            lax.dynamic_update_slice_in_dim,
+            start_index=_offset(item[0], count, length),
+            axis=0,
+            allow_negative_indices=False,
+        )
+        return (jax.tree.map(place, carry[0], rows), jax.tree.map(jnp.add, carry[1], terms)), None
 
-    indices = lax.iota(jnp.int32, -(-count // length))
-    stacked = jax.tree.map(lambda array: _stack(array, length), arrays)
-    first = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), (indices, stacked))
-    total = jax.tree.map(jnp.zeros_like, at.eval_shape(fixed, *first)[1])
-    total, rows = lax.scan(step, total, (indices, stacked))
-    return jax.tree.map(lambda values: _unstack(values, count), rows), total
+    items = (
+        lax.iota(jnp.int32, -(-count // length)),
+        jax.tree.map(lambda a: _stack(a, length), arrays),
+    )
+    item = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), items)
+    rows, terms = at.eval_shape(fixed, *item)
+    rows = jax.tree.map(lambda a: jnp.zeros((count, *a.shape[1:]), a.dtype), rows)
+    # Last block first, so that the rows that it shares are written again by their own block.
+    return lax.scan(step, (rows, jax.tree.map(jnp.zeros_like, terms)), items, reverse=True)[0]
 
 
 def sum_every(stride: jax.Array | int, visit: Visit, arrays: Any, length: int) -> Any:
@@ -51,10 +60,14 @@ def sum_every(stride: jax.Array | int, visit: Visit, arrays: Any, length: int) -
     )
 
 
+def _offset(index: jax.Array, count: int, length: int) -> jax.Array:
+    return jnp.minimum(index * length, count - length)
+
+
 def _visit_block(
     visit: Visit, count: int, length: int, arrays: Any, index: jax.Array, twins: Any
 ) -> tuple[Any, Any]:
-    offset = jnp.minimum(index * length, count - length)
+    offset = _offset(index, count, length)
     blocks = jax.tree.map(
         lambda array: lax.dynamic_slice_in_dim(array, offset, length, allow_negative_indices=False),
         arrays,
@@ -78,8 +91,3 @@ _with_tangent_of.defjvp(lambda primals, tangents: (_with_tangent_of(*primals), t
 def _stack(array: jax.Array, length: int) -> jax.Array:
     whole = (len(array) - 1) // length * length
     return jnp.concatenate([array[:whole], array[-length:]]).reshape(-1, length, *array.shape[1:])
-
-
-def _unstack(blocks: jax.Array, count: int) -> jax.Array:
-    body = blocks[:-1].reshape(-1, *blocks.shape[2:])
-    return jnp.concatenate([body, blocks[-1, len(body) - count :]])

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sketchjax.linalg.dense import Dense, dot, transposed_dot
+from sketchjax.linalg.dense import Dense, dot, row_sums, transposed_dot
 from sketchjax.linalg.design import DenseDesign, Design
 from sketchjax.linalg.sparse import Sparse
 from sketchjax.linalg.sparse_design import SparseDesign
@@ -38,8 +38,13 @@ def raw_design(matrix: Dense | Sparse, live: jax.Array | None, intercept: bool) 
     return DenseDesign(matrix, zeros, zeros + 1, live, intercept)
 
 
-def standardise(design: Design, weights: jax.Array | None, stride: Any = 1) -> Design:
-    """Centre the columns if there is an intercept, and bring them to a mean size near one."""
+def standardise(
+    design: Design, weights: jax.Array | None, stride: Any = 1
+) -> tuple[Design, jax.Array]:
+    """Centre the columns if there is an intercept, and bring them to a mean size near one.
+
+    Also returns the weight of the rows that were read.
+    """
     shift = jnp.zeros_like(design.shift)
     if design.intercept:
         # Measured from one of its own rows, a constant column is exactly zero.
@@ -48,22 +53,25 @@ def standardise(design: Design, weights: jax.Array | None, stride: Any = 1) -> D
     design = design.replace(shift=shift, gain=jnp.ones_like(shift))
     total, sums, sizes = design.column_sums(weights, stride)
     shift = shift + sums / total if design.intercept else shift
-    return design.replace(shift=shift, gain=jnp.where(sizes > 0, total / sizes, 1))
+    return design.replace(shift=shift, gain=jnp.where(sizes > 0, total / sizes, 1)), total
 
 
-def whiten(design: Design, weights: jax.Array | None) -> Whitening:
+def whiten(design: Design, weights: jax.Array | None, *, thorough: bool = False) -> Whitening:
     """Whiten from evenly spaced blocks of rows, or from all rows if those lose rank.
 
     Rows that are left out cannot lower the rank, so the rank is always that of the whole matrix.
+    If `thorough`, only the shift and the gain come from a part of the rows.
     """
     count, width = design.shape
-    stride = max(min(count // (_ROWS_PER_COLUMN * width), design.blocks // 4), 1)
-    if stride == 1:
-        return _whiten_rows(design, weights, 1)
+    stride = min(count // (_ROWS_PER_COLUMN * width), design.blocks // 4)
+    if thorough or stride < 2:
+        thorough, stride = True, design.blocks // 4
+    if stride < 2:
+        return _whiten_rows(design, weights, 1, thorough)
 
     def attempt(state: tuple[jax.Array, Whitening]) -> tuple[jax.Array, Whitening]:
-        found = _whiten_rows(design, weights, state[0])
-        finished = (state[0] == 1) | (found.kept.all() & jnp.isfinite(found.basis).all())
+        found = _whiten_rows(design, weights, state[0], thorough)
+        finished = (state[0] == 1) | (found.kept.all() & jnp.isfinite(found.basis[-1, -1]))
         return jnp.int32(~finished), found
 
     basis = jnp.zeros((width, width), design.dtype)
@@ -71,18 +79,22 @@ def whiten(design: Design, weights: jax.Array | None) -> Whitening:
     return lax.while_loop(lambda state: state[0] > 0, attempt, (jnp.int32(stride), empty))[1]
 
 
-def _whiten_rows(design: Design, weights: jax.Array | None, stride: Any) -> Whitening:
+def _whiten_rows(
+    design: Design, weights: jax.Array | None, stride: Any, thorough: bool
+) -> Whitening:
     eps = jnp.finfo(design.dtype).eps
-    design = standardise(design, weights, stride)
+    design, total = standardise(design, weights, stride)
+    if thorough:
+        stride = 1
+        total = jnp.asarray(design.shape[0], design.dtype) if weights is None else weights.sum()
     gram = design.gram(weights, stride=stride)
-    total = gram[-1, -1] if design.intercept else design.column_sums(weights, stride)[0]
     gram, unit = _unit_diagonal(gram / total)
     design = design.replace(gain=design.gain * unit[: len(design.gain)])
     # The data was rounded before it was centred, so a large shift leaves fewer digits.
     rounding = eps * jnp.pad(jnp.abs(design.shift * design.gain), (0, int(design.intercept)))
 
     basis = _inverse_factor(gram)
-    trusted = (basis**2 * (300 * eps + 10 * rounding[:, None] ** 2)).sum() < 1
+    trusted = dot(300 * eps + 10 * rounding**2, row_sums(basis**2)) < 1
 
     def reveal_rank(_: Any) -> tuple[jax.Array, jax.Array]:
         # A Gram matrix resolves half the digits. A second, in the basis of the first, has the rest.
@@ -95,13 +107,13 @@ def _whiten_rows(design: Design, weights: jax.Array | None, stride: Any) -> Whit
         kept = singular > jnp.maximum(_RANK_ROUNDINGS * eps * singular[0], noise)
         return rows.T / jnp.where(kept, singular, 1), kept
 
-    needed = ~trusted & jnp.isfinite(gram).all()
+    needed = ~trusted & jnp.isfinite(row_sums(row_sums(gram)))
     basis, kept = when(needed, reveal_rank, (basis, jnp.ones(len(gram), bool)))
     return Whitening(design.shift, design.gain, basis, kept)
 
 
 def _unit_diagonal(gram: jax.Array) -> tuple[jax.Array, jax.Array]:
-    diagonal = jnp.diagonal(gram)
+    diagonal = lax.slice(gram.ravel(), (0,), (gram.size,), (len(gram) + 1,))
     unit = lax.rsqrt(jnp.where(diagonal == 0, 1, diagonal))
     return gram * unit * unit[:, None], unit
 

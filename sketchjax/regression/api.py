@@ -77,7 +77,7 @@ def regress(
         refine: Whether to go on from the small problem's solution to the true optimum.
         init: An earlier fit to start from.
         tol: For smooth losses, the largest cosine between ψ(r/s) and the columns of A. The default
-            is 1e-9 (1e-12 for small problems, 1e-6 in float32), and the level of rounding for
+            is 2e-8 (1e-12 for small problems, 1e-6 in float32), and the level of rounding for
             least squares. For L1 and Quantile it is the duality gap per row, over the size of the
             residuals near the fit.
         max_steps: The most iterations of any stage on the full data.

@@ -12,11 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sketchjax.linalg.dense import dot, transposed_dot
+from sketchjax.linalg.dense import dot, row_sums, transposed_dot
 from sketchjax.linalg.whitening import inverse_root
 from sketchjax.losses import L2
 from sketchjax.regression.line_search import line_search
-from sketchjax.regression.problem import Problem, norm, positive_or
+from sketchjax.regression.problem import Problem, positive_or
+from sketchjax.regression.rough_fit import Guess
 from sketchjax.regression.scale import (
     Chase,
     FixedScale,
@@ -62,7 +63,7 @@ class _State(NamedTuple):
     residual: jax.Array
     scale: jax.Array
     chased: Chase
-    downhill: jax.Array
+    pulled: jax.Array  # Zᵀ(weights·ψ(v))
     direction: _Direction
     restart: jax.Array  # the next pass recomputes the residual from b
     largest: jax.Array  # the largest ‖x‖ whose rounding is still in the residual
@@ -78,13 +79,12 @@ def descend(
     problem: Problem,
     basis: jax.Array,
     rule: ScaleRule,
-    x: jax.Array,
-    scale: jax.Array,
+    guess: Guess,
     limits: Limits,
     *,
     floor: float | None = None,
 ) -> Solution:
-    """Minimise from x, with `scale` as a guess. `basis` whitens Z, and its zero columns stay out.
+    """Minimise from `guess`. `basis` whitens Z, and its zero columns stay out.
 
     `floor` is the least curvature in any direction, over the mean: a sample needs a large one,
     since it may miss directions altogether.
@@ -92,7 +92,7 @@ def descend(
     design, eps = problem.design, problem.eps
     unit = smallest_target(problem)
     # Rounding in Zᵀψ, seen through the basis.
-    noise = eps * (2 + 2 * jnp.linalg.norm(basis) / design.shape[0] ** 0.5)
+    noise = eps * (2 + 2 * jnp.sqrt(row_sums(row_sums(basis**2)) / design.shape[0]))
     quadratic = isinstance(problem.loss, L2)
 
     def iterate(state: _State) -> _State:
@@ -102,18 +102,18 @@ def descend(
         psi = problem.loss.psi(state.residual / scale)
         # Residuals at the level of rounding count as if they were that large.
         force = jnp.sqrt(problem.mean(psi**2) + problem.loss.psi(level / scale) ** 2)
-        slope = dot(state.downhill, basis) / positive_or(force, 1)
-        error = jnp.sqrt(dot(slope, slope))
+        slope = dot(problem.pull(state.pulled, x, scale), basis)
+        error = jnp.sqrt(dot(slope, slope)) / positive_or(force, 1)
         rate = jnp.where(state.restart, 1, error / state.error)
 
         attainable = noise + (level / (16 * scale * force) if quadratic else 0)
         goal = jnp.maximum(limits.tol, attainable)
         stalls = jnp.where(error < 0.7 * state.best, 0, state.stalls + 1)
         # One more step comes without a pass, and gains about `rate`.
-        reached = error * jnp.clip(rate, 0.02, 1) <= goal
+        reached = error * jnp.clip(rate, 1e-3 if quadratic else 0.02, 1) <= goal
         reached |= (stalls >= 3) & (error <= 300 * attainable)
         settled = jnp.abs(state.chased.gap) <= jnp.maximum(30 * goal * scale, level / 8)
-        size = norm(x)
+        size = row_sums(jnp.abs(x))
         largest = jnp.maximum(jnp.where(state.restart, 0, state.largest), size)
         restart = largest > 16 * (size + scale * jnp.minimum(force, 1) + unit)
         converged = reached & settled & ~restart
@@ -121,7 +121,7 @@ def descend(
         remaining = jnp.log(goal / error) / jnp.log(jnp.clip(rate, eps, 0.99))
         due = (remaining > 2 + 2 * design.gram_cost) & (old.age >= min(design.gram_cost // 2, 8))
         reweigh = due & ~converged & ~state.restart
-        direction = _redirect(problem, basis, state, length, reweigh, floor or eps)
+        direction = _redirect(problem, basis, state, slope, length, reweigh, floor or eps)
         return state._replace(
             direction=direction,
             restart=restart,
@@ -136,9 +136,10 @@ def descend(
     def unfinished(state: _State) -> jax.Array:
         return ~state.converged & (state.steps <= limits.max_steps) & ~jnp.isnan(state.error)
 
+    x, scale, reach = guess
     zero, no, none = jnp.zeros((), x.dtype), jnp.zeros((), bool), jnp.zeros_like(x)
     scale = rule.value if isinstance(rule, FixedScale) else scale
-    direction = _Direction(jnp.eye(len(x), dtype=x.dtype), none, none, zero + 1, zero + 0.1, zero)
+    direction = _Direction(jnp.eye(len(x), dtype=x.dtype), none, none, reach, zero + 0.1, zero)
     start = _State(
         x, problem.b, scale, Chase(scale, zero, zero), none, direction, ~no, zero,
         error=zero + 1, best=zero + jnp.inf, stalls=zero, steps=jnp.int32(0), converged=no, exact=no,
@@ -147,7 +148,7 @@ def descend(
 
     last = end.direction
     step = last.reach * dot(last.turn, last.gradient)
-    slope = dot(end.downhill, basis)
+    slope = dot(problem.pull(end.pulled, end.x, end.scale), basis)
     safe = end.converged & (dot(step, step) <= 1e4 * dot(slope, slope))
     x = end.x + jnp.where(safe, end.scale * dot(basis, step), 0)
     x = jnp.where(jnp.isnan(end.error), jnp.nan, x)
@@ -163,34 +164,41 @@ def _advance(
     step = jnp.where(state.restart, state.x, scale * direction.reach * heading)
     residual = jnp.where(state.restart, problem.b, state.residual)
 
-    # With a fixed scale, the pass that gives Z @ step also gives the gradient at its end.
-    one_pass = isinstance(rule, FixedScale) and design.blocks > 1
+    free = not isinstance(rule, FixedScale)
+
+    def respond(change: jax.Array, rows: tuple[jax.Array, jax.Array | None]) -> jax.Array:
+        v = (rows[0] - change) / scale
+        psi = problem.loss.psi(v)
+        psi = jnp.stack([psi, problem.loss.curvature(v) * v]) if free else psi
+        return psi if rows[1] is None else rows[1] * psi
+
+    # Where reading A is the cost, the pass that gives Z @ step also gives the gradient at the end
+    # of the step, and its derivative in the scale.
+    one_pass = design.blocks > 1
     if one_pass:
-
-        def respond(change: jax.Array, rows: tuple[jax.Array, jax.Array | None]) -> jax.Array:
-            psi = problem.loss.psi((rows[0] - change) / scale)
-            return psi if rows[1] is None else rows[1] * psi
-
-        change, pulled = design.round_trip(step, respond, (residual, problem.weights))
+        change, ahead = design.round_trip(step, respond, (residual, problem.weights))
     else:
         change = design.times(step)
     length = line_search(problem, state.x, residual, step, change, scale, state.restart)
     x = jnp.where(state.restart, state.x, state.x + length * step)
     moved = state._replace(x=x, residual=residual - length * change)
-    if not isinstance(rule, FixedScale):
-        moved = _rescale(problem, rule, moved, unit)
+    moved = _rescale(problem, rule, moved, unit) if free else moved
 
-    def gradient(_: jax.Array) -> jax.Array:
-        return problem.downhill(x, moved.residual, moved.scale)
+    def exact(_: jax.Array) -> jax.Array:
+        return design.transposed_times(
+            problem.weigh(problem.loss.psi(moved.residual / moved.scale))
+        )
 
     if not one_pass:
-        return moved._replace(downhill=gradient(x)), length
-    ahead = problem.pull(pulled, jnp.where(state.restart, x, state.x + step), scale)
-    between = ahead + (1 - length) * (state.downhill - ahead)
+        return moved._replace(pulled=exact(x)), length
+    ahead, by_scale = ahead if free else (ahead, 0)
+    shrink = scale / moved.scale - 1
+    between = ahead + (1 - length) * (state.pulled - ahead) + shrink * by_scale
     # Interpolation is exact for a quadratic cost, and errs by the square of the step otherwise.
     bend = 0 if isinstance(problem.loss, L2) else jnp.abs(length - 1) * state.error
     close = state.restart | ((length > 0.3) & (length < 3) & (bend < 0.05))
-    return moved._replace(downhill=when(~close, gradient, between)), length
+    close &= (jnp.abs(shrink) < 0.1) & jnp.isfinite(between[0])
+    return moved._replace(pulled=when(~close, exact, between)), length
 
 
 def _rescale(problem: Problem, rule: ScaleRule, state: _State, unit: jax.Array) -> _State:
@@ -211,6 +219,7 @@ def _redirect(
     problem: Problem,
     basis: jax.Array,
     state: _State,
+    slope: jax.Array,
     length: jax.Array,
     reweigh: jax.Array,
     floor: float,
@@ -232,10 +241,10 @@ def _redirect(
         return dot(old.turn, inverse_root(problem.penalised(gram, current, state.scale) + least))
 
     turn = when(reweigh, refactor, old.turn)
-    indefinite = ~jnp.isfinite(turn).all()
+    indefinite = jnp.isnan(turn[-1, -1])
     turn, renewed = jnp.where(indefinite, old.turn, turn), reweigh & ~indefinite
 
-    gradient = dot(dot(state.downhill, basis), turn)
+    gradient = dot(slope, turn)
     square = dot(gradient, gradient)
     momentum = (square - dot(gradient, old.gradient)) / dot(old.gradient, old.gradient)
     heading = gradient + jnp.maximum(momentum, 0) * old.heading

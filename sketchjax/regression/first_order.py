@@ -10,6 +10,7 @@ from jax import lax
 from sketchjax.linalg.dense import dot
 from sketchjax.regression.descent import Limits, Solution
 from sketchjax.regression.problem import Problem, positive_or
+from sketchjax.regression.rough_fit import Guess
 from sketchjax.regression.scale import Chase, ScaleRule, chase, rounding_level, smallest_target
 
 # The scale is updated, and the optimiser restarted, when the gradient has fallen by this factor.
@@ -21,13 +22,13 @@ def optimise(
     problem: Problem,
     basis: jax.Array,
     rule: ScaleRule,
-    x: jax.Array,
-    scale: jax.Array,
+    guess: Guess,
     limits: Limits,
 ) -> Solution:
     """As `descend`. The optimiser sees whitened parameters in units of the residual, so the same
     learning rate suits any data."""
     optimiser = optax.with_extra_args_support(optimiser)
+    x, scale, _ = guess
     unit, zero = smallest_target(problem), jnp.zeros((), x.dtype)
 
     def one_round(state: tuple[Solution, Chase]) -> tuple[Solution, Chase]:

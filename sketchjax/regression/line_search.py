@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from sketchjax.linalg.dense import dot
 from sketchjax.regression.problem import Problem
 
 # A step is good enough once the slope has fallen to this share.
@@ -40,8 +41,8 @@ def line_search(
     inverse = 1 / scale
     ridge_slope = ridge_bend = jnp.zeros_like(scale)
     if stiffness is not None:
-        ridge_slope = (stiffness * (x * inverse) * (step * inverse)).sum()
-        ridge_bend = (stiffness * (step * inverse) ** 2).sum()
+        ridge_slope = dot(stiffness * (x * inverse), step * inverse)
+        ridge_bend = dot(stiffness * (step * inverse), step * inverse)
 
     def descent_rate(t: jax.Array) -> jax.Array:
         psi = loss.psi((residual - t * change) * inverse)

@@ -148,6 +148,6 @@ def _standardised_on(task: Task, sample: RowSample, design: Design) -> Design:
     weights = jnp.ones(sample.shape[0], task.b.dtype)
     weights = weights if task.weights is None else task.weights[sample.indices]
     rows = raw_design(Dense(task.matrix.take(sample.indices)), weights > 0, task.intercept)
-    found = standardise(rows, weights)
+    found = standardise(rows, weights)[0]
     shift = jnp.where(jnp.isfinite(found.shift), found.shift, 0)
     return design.replace(shift=shift, gain=jnp.where(jnp.isfinite(found.gain), found.gain, 1))

@@ -73,12 +73,5 @@ class Problem:
         return gram / self.total + (0 if stiffness is None else in_basis(stiffness, basis))
 
 
-def norm(vector: jax.Array) -> jax.Array:
-    """The Euclidean norm, without overflow or underflow."""
-    largest = jnp.abs(vector).max()
-    unit = vector / jnp.where(largest > 0, largest, 1)
-    return largest * jnp.sqrt(dot(unit, unit))
-
-
 def positive_or(value: jax.Array, default: jax.Array | float) -> jax.Array:
     return jnp.where(value > 0, value, default)

@@ -13,10 +13,10 @@ from sketchjax.linalg.blocking import block_length
 from sketchjax.linalg.dense import Dense, dot
 from sketchjax.linalg.selection import middle_values
 from sketchjax.linalg.sweep import sweep
-from sketchjax.linalg.whitening import inverse_root
 from sketchjax.losses import Huber
 from sketchjax.regression.problem import Problem, positive_or
 from sketchjax.regression.reduction import row_norms, sketch_rows, uniforms
+from sketchjax.regression.rough_fit import Guess, damped_solve, rough_fit
 from sketchjax.regression.scale import S_LOSS, MedianScale, SScale, smallest_target
 from sketchjax.sketches.row_sample import draw
 
@@ -25,9 +25,7 @@ _TRIAL_FLOPS = 1e9
 _FINALISTS = 6
 
 
-def s_start(
-    key: jax.Array, problem: Problem, basis: jax.Array, rule: SScale
-) -> tuple[jax.Array, jax.Array]:
+def s_start(key: jax.Array, problem: Problem, basis: jax.Array, rule: SScale) -> Guess:
     """The x with the least S-scale that the search finds, and that scale."""
     design, (count, width) = problem.design, problem.design.shape
     size = max(2000, 30 * width)
@@ -56,13 +54,16 @@ def s_start(
 
         return lax.fori_loop(0, steps, step, (y, scale, weights))[:2]
 
-    base, scale = _huber_fit(sample, least)
+    # A convex fit settles the directions that few rows reach.
+    identity = jnp.eye(width, dtype=b.dtype)
+    zero = Guess(jnp.zeros_like(basis[0]), positive_or(sample.mean(jnp.abs(b)), 1), identity[0, 0])
+    base, scale, _ = rough_fit(sample.replace(loss=Huber()), identity, MedianScale(), zero)
     trials = int(min(max(_TRIAL_FLOPS / (len(few.b) * width**2), 24), _MOST_TRIALS))
     subsets = _subsets(key, few, rows.values[::stride], trials)
     subsets = subsets.at[0].set(few.weigh(S_LOSS.weight(few.residual(base) / scale)))
 
-    def try_subsets(block: jax.Array, *_: object) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
-        return jax.vmap(lambda chosen: refine(few, base, scale, chosen, 3))(block), jnp.zeros(())
+    def try_subsets(block: jax.Array, *_: object) -> tuple[tuple[jax.Array, jax.Array], None]:
+        return jax.vmap(lambda chosen: refine(few, base, scale, chosen, 3))(block), None
 
     group = block_length(trials, len(few.b) * width, b.dtype)
     ys, scales = sweep(try_subsets, subsets, group)[0]
@@ -74,30 +75,14 @@ def s_start(
 
     ys, scales = jax.vmap(finish)(ys[best], scales[best])
     winner = jnp.nanargmin(scales)
-    return dot(basis, ys[winner]), scales[winner]
+    return Guess(dot(basis, ys[winner]), scales[winner], zero.reach)
 
 
 def _refit(data: Problem, y: jax.Array, weights: jax.Array) -> jax.Array:
     """Weighted least squares. Directions that the weights leave open keep their fitted values."""
     gram = data.design.gram(weights)
-    slack = data.eps**0.6 * positive_or(jnp.trace(gram) / len(y), 1)
-    root = inverse_root(gram + slack * jnp.eye(len(y), dtype=y.dtype))
-    return y + dot(root, dot(data.design.transposed_times(weights * data.residual(y)), root))
-
-
-def _huber_fit(data: Problem, least: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """A rough convex fit, which settles the directions that few rows reach."""
-
-    def step(_: int, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        residual = data.residual(state[0])
-        wide = data.mean(jnp.abs(residual))
-        scale = jnp.maximum(
-            positive_or(MedianScale().target(data, residual, state[1]), wide), least
-        )
-        return _refit(data, state[0], data.weigh(Huber().weight(residual / scale))), scale
-
-    start = jnp.zeros(data.design.shape[1], data.b.dtype)
-    return lax.fori_loop(0, 12, step, (start, least / data.eps))
+    downhill = data.design.transposed_times(weights * data.residual(y))
+    return y + damped_solve(gram, downhill, jnp.trace(gram) / len(y))
 
 
 def _subsets(key: jax.Array, data: Problem, rows: jax.Array, trials: int) -> jax.Array:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from sketchjax.linalg.dense import dot
 from sketchjax.linalg.selection import middle_values, weighted_median
 from sketchjax.losses import Tukey
 from sketchjax.regression.problem import Problem, positive_or
@@ -144,5 +145,5 @@ def smallest_target(problem: Problem) -> jax.Array:
 def rounding_level(problem: Problem, x: jax.Array, unit: jax.Array) -> jax.Array:
     """The residual that rounding alone gives at x. A scale this small means an exact fit."""
     design = problem.design
-    shifts = jnp.abs(design.shift * design.gain * x[: len(design.gain)]).sum()
-    return problem.eps * (jnp.abs(x).sum() + shifts / 4 + unit)
+    shifts = jnp.pad(jnp.abs(design.shift * design.gain), (0, int(design.intercept)))
+    return problem.eps * (dot(jnp.abs(x), 1 + shifts / 4) + unit)

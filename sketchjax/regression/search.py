@@ -1,15 +1,13 @@
 """Finds the optimum of one task: whiten, start from a sketch, refine. Nothing here is differentiated."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from sketchjax.linalg.dense import dot
+from sketchjax.linalg.dense import dot, row_sums
 from sketchjax.linalg.design import DenseDesign
 from sketchjax.linalg.whitening import in_basis, inverse_root, whiten
 from sketchjax.losses import L2, Lp, Quantile
@@ -18,6 +16,7 @@ from sketchjax.regression.first_order import optimise
 from sketchjax.regression.problem import Problem, positive_or
 from sketchjax.regression.quantile import RoundedCheck, band_size, solve_exactly
 from sketchjax.regression.reduction import sketched
+from sketchjax.regression.rough_fit import Guess, rough_fit
 from sketchjax.regression.s_search import s_start
 from sketchjax.regression.scale import (
     S_LOSS,
@@ -30,9 +29,9 @@ from sketchjax.regression.scale import (
 from sketchjax.regression.task import Task, input_status, is_kinked, objective, pose, row_count
 from sketchjax.sketches import Sketch, uniform_sample
 from sketchjax.status import Status
-from sketchjax.tracing import pytree, static
+from sketchjax.tracing import pytree, select, static
 
-_SAMPLE_ROWS_PER_COLUMN = 80
+_SAMPLE_ROWS_PER_COLUMN = 120
 _SMALLEST_SAMPLE = 2000
 _SAMPLE_CURVATURE_FLOOR = 1e-3
 # Up to this many entries a step is so cheap that the default tolerance is tighter.
@@ -87,9 +86,6 @@ class Found(NamedTuple):
     active: jax.Array | None = None
 
 
-Minimiser = Callable[[Problem, jax.Array, ScaleRule, jax.Array, jax.Array, Limits], Solution]
-
-
 def search(key: jax.Array, task: Task, options: Options) -> Found:
     """The optimum of `task`."""
     # Without weights, a bad entry of A spoils the result, so no pass need look for one.
@@ -97,9 +93,9 @@ def search(key: jax.Array, task: Task, options: Options) -> Found:
     if options.tol is not None:
         status = jnp.where(options.tol >= 0, status, int(Status.BAD_PARAMETER))
     valid = status == int(Status.CONVERGED)
-    white = whiten(task.design(), task.weights)
+    white = whiten(task.design(), task.weights, thorough=isinstance(task.loss, L2))
     design = task.design().replace(shift=white.shift, gain=white.gain)
-    problem = pose(task.replace(b=jnp.where(valid, task.b, jnp.nan)), design)
+    problem = pose(task, design)
     spread = positive_or(problem.mean(jnp.abs(problem.b)), 1)
     basis = _solver_basis(problem, white.basis, white.kept, spread)
     rank = white.kept.sum(dtype=jnp.int32)
@@ -113,21 +109,23 @@ def search(key: jax.Array, task: Task, options: Options) -> Found:
         x = jnp.where(jnp.isfinite(given).all(), given, x)
         scale = scale if task.loss.scale_free else positive_or(options.start.scale, scale)
 
+    # A start of NaN ends every loop at once.
+    guess = Guess(jnp.where(valid, x, jnp.nan), scale, jnp.ones_like(scale))
     extras: dict[str, jax.Array] = {}
     if is_kinked(task.loss):
-        solution, extras = _solve_kinked(key, problem, basis, x, scale, options)
+        solution, extras = _solve_kinked(key, problem, basis, guess, options)
     elif task.loss.convex:
         rule = _convex_rule(task, spread)
-        x, scale = _sketched_start(key, problem, basis, rule, x, scale, options) or (x, scale)
-        solution = _finish(problem, basis, rule, x, scale, options)
+        guess = _sketched_start(key, problem, basis, rule, guess, options) or guess
+        solution = _finish(problem, basis, rule, guess, options)
     else:
-        solution, extras = _solve_redescending(key, task, problem, basis, rank, x, scale, options)
+        solution, extras = _solve_redescending(key, task, problem, basis, rank, guess, options)
 
     cost = objective(task, solution.residual, design.to_coefficients(solution.x)[0], solution.scale)
     exact = solution.exact & task.estimates_scale
     outcome = jnp.where(exact, jnp.int32(Status.EXACT_FIT), jnp.int32(Status.CONVERGED))
     outcome = jnp.where(solution.converged, outcome, int(Status.MAX_STEPS))
-    finite = jnp.isfinite(solution.x).all() & ~jnp.isnan(cost)
+    finite = jnp.isfinite(row_sums(solution.x)) & ~jnp.isnan(cost)
     status = jnp.where(valid, jnp.where(finite, outcome, int(Status.NONFINITE)), status)
     if design.blocks > 1 and task.weights is None:
         extras["residual"] = solution.residual
@@ -170,10 +168,9 @@ def _sketched_start(
     problem: Problem,
     basis: jax.Array,
     rule: ScaleRule,
-    x: jax.Array,
-    scale: jax.Array,
+    guess: Guess,
     options: Options,
-) -> tuple[jax.Array, jax.Array] | None:
+) -> Guess | None:
     """A rough solution of the small problem, or None where that would save nothing."""
     sketch, (count, width) = options.sketch, problem.design.shape
     if sketch is None:
@@ -182,59 +179,62 @@ def _sketched_start(
         if not useful or options.start is not None or count < 10 * size:
             return None
         sketch = uniform_sample(key, size, count)
-    minimise: Minimiser = functools.partial(descend, floor=_SAMPLE_CURVATURE_FLOOR)
-    limits = Limits(3e-3, 30)
+    small = sketched(problem, sketch)
     if options.solver is not None:
-        minimise, limits = functools.partial(optimise, options.solver), Limits(1e-3, 2000)
-    small = minimise(sketched(problem, sketch), basis, rule, x, scale, limits)
-    usable = jnp.isfinite(small.x).all() & (small.scale > 0)
-    return jnp.where(usable, small.x, x), jnp.where(usable, small.scale, scale)
+        x, scale, *_ = optimise(options.solver, small, basis, rule, guess, Limits(1e-3, 2000))
+        found = Guess(x, scale, guess.reach)
+    elif problem.degree is None:
+        found = rough_fit(small, basis, rule, guess)
+    else:
+        # Plain reweighting is slow or diverges for powers and quantiles.
+        limits = Limits(3e-3, 30)
+        x, scale, *_ = descend(small, basis, rule, guess, limits, floor=_SAMPLE_CURVATURE_FLOOR)
+        found = Guess(x, scale, guess.reach)
+    return select(jnp.isfinite(row_sums(found.x)) & (found.scale > 0), found, guess)
 
 
 def _finish(
     problem: Problem,
     basis: jax.Array,
     rule: ScaleRule,
-    x: jax.Array,
-    scale: jax.Array,
+    guess: Guess,
     options: Options,
 ) -> Solution:
     """The last stage on all rows. An optimiser with no sketch is here to solve this problem."""
     eps, (count, width) = problem.eps, problem.design.shape
     if options.solver is not None and options.sketch is None:
         limits = options.limits(eps**0.4, 20_000)
-        return optimise(options.solver, problem, basis, rule, x, scale, limits)
-    tol = max(1e-12 if count * width <= _SMALL_PROBLEM else 1e-9, 8 * eps)
+        return optimise(options.solver, problem, basis, rule, guess, limits)
+    tol = max(1e-12 if count * width <= _SMALL_PROBLEM else 2e-8, 8 * eps)
     limits = options.limits(0.0 if isinstance(problem.loss, L2) else tol, 500)
-    return descend(problem, basis, rule, x, scale, limits)
+    return descend(problem, basis, rule, guess, limits)
 
 
 def _solve_kinked(
     key: jax.Array,
     problem: Problem,
     basis: jax.Array,
-    x: jax.Array,
-    scale: jax.Array,
+    guess: Guess,
     options: Options,
 ) -> tuple[Solution, dict[str, jax.Array]]:
     assert isinstance(problem.loss, Quantile)
     count, width = problem.design.shape
-    tau = jnp.asarray(problem.loss.tau, x.dtype)
+    tau = jnp.asarray(problem.loss.tau, basis.dtype)
     rounded = problem.replace(loss=RoundedCheck(tau))
     # The rounding spans enough rows for a Hessian, and far fewer than the linear program keeps.
     band = band_size(problem.design)
     factor = min(max(20 * width / count, 0.1), 1) if band is None else band / count / 2
     rule: ScaleRule = MedianScale(factor)
-    start = _sketched_start(key, rounded, basis, MedianScale(0.25), x, scale, options)
+    start = _sketched_start(key, rounded, basis, MedianScale(0.25), guess, options)
     if start is not None:
-        x, scale = start[0], start[1] * (factor / 0.25)
+        guess = start._replace(scale=start.scale * (factor / 0.25))
         # A row sample has measured the residuals. Other sketches mix them.
-        rule = FixedScale(scale) if options.sketch is None else rule
+        rule = FixedScale(guess.scale) if options.sketch is None else rule
     limits = Limits(0.1 / count**0.5, 50)
     if options.solver is not None and options.sketch is None:
-        smooth = optimise(options.solver, rounded, basis, rule, x, scale, Limits(limits.tol, 5000))
+        smooth = optimise(options.solver, rounded, basis, rule, guess, Limits(limits.tol, 5000))
     else:
-        smooth = descend(rounded, basis, rule, x, scale, limits)
+        smooth = descend(rounded, basis, rule, guess, limits)
     vertex = solve_exactly(key, problem, basis, tau, smooth, options.limits(problem.eps / 100, 200))
     steps = smooth.steps + vertex.steps
     residual = problem.residual(vertex.x)
@@ -248,20 +248,18 @@ def _solve_redescending(
     problem: Problem,
     basis: jax.Array,
     rank: jax.Array,
-    x: jax.Array,
-    scale: jax.Array,
+    guess: Guess,
     options: Options,
 ) -> tuple[Solution, dict[str, jax.Array]]:
     """The MM-estimate: an S-estimate gives the start and the scale."""
     rule = s_rule(task, rank)
     if options.start is None:
-        x, scale = s_start(key, problem, basis, rule)
+        guess = s_start(key, problem, basis, rule)
     if task.scale is not None:
-        return _finish(problem, basis, FixedScale(task.scale), x, scale, options), {}
-    robust = _finish(
-        problem.replace(loss=S_LOSS), basis, rule, x, scale, options.replace(solver=None)
-    )
-    final = _finish(problem, basis, FixedScale(robust.scale), robust.x, robust.scale, options)
+        return _finish(problem, basis, FixedScale(task.scale), guess, options), {}
+    robust = _finish(problem.replace(loss=S_LOSS), basis, rule, guess, options.replace(solver=None))
+    guess = Guess(robust.x, robust.scale, guess.reach)
+    final = _finish(problem, basis, FixedScale(robust.scale), guess, options)
     solution = final._replace(
         steps=robust.steps + final.steps,
         converged=robust.converged & final.converged,
