@@ -1,5 +1,6 @@
 """The sketched SVD, robust subspaces and entrywise robust PCA."""
 
+import contextlib
 import functools
 
 import jax
@@ -107,7 +108,8 @@ def _entrywise(n, d, rank, dtype, target):
         return np.linalg.norm(product - clean) / np.linalg.norm(clean)
 
     def rpca(tol):
-        return RobustPCA(rank, tol=tol, verbose=False).fit(A).low_rank_
+        with contextlib.redirect_stdout(None):
+            return RobustPCA(rank, tol=tol, verbose=False).fit(A).low_rank_
 
     peer, _ = _cheapest(rpca, error, 1e-5, (1e-5, 3e-6, 1e-6))
     return Comparison(
@@ -145,7 +147,7 @@ def _subspace(n, d, rank, target):
         return np.sqrt(np.maximum(lengths - ((A @ np.asarray(basis)) ** 2).sum(1), 1e-12))
 
     def irls(rounds):
-        weights = np.ones(n, np.float32)
+        weights = lengths**-0.5  # from equal weights it would stay at the outliers' subspace
         for _ in range(rounds):
             basis = randomized_svd(A * np.sqrt(weights)[:, None], rank, n_iter=1, random_state=0)[
                 2
@@ -159,7 +161,7 @@ def _subspace(n, d, rank, target):
         """The cost over that of the planted subspace, less one."""
         return distances(basis).sum(dtype=float) / best - 1
 
-    peer, rounds = _cheapest(irls, error, 1e-3, range(2, 30))
+    peer, rounds = _cheapest(irls, error, 1e-3, range(1, 7))
     label = f"NumPy IRLS with randomized_svd, {rounds} rounds"
     return Comparison(
         f"L1 subspace, {n:,}×{d:,} float32, rank {rank}, 15% outlying rows",

@@ -1,5 +1,6 @@
 """Column subset selection for entrywise losses. `columns` is the transposed matrix throughout."""
 
+import dataclasses
 import itertools
 import math
 
@@ -12,7 +13,7 @@ from sketchjax.lowrank.entries import Block, Entries
 from sketchjax.lowrank.entry_setup import cheapest, mismatches, provisional, start_cost
 from sketchjax.lowrank.factors import fit_rows
 from sketchjax.lowrank.goal import Goal
-from sketchjax.lowrank.power import gaussian
+from sketchjax.lowrank.tall import gaussian
 from sketchjax.sketches.row_sample import draw
 
 _DRAWS = 20
@@ -56,7 +57,8 @@ def fewest_mismatches(key: jax.Array, columns: Entries, basis: jax.Array, goal: 
         noise = jnp.abs(gaussian(key, trials, n, basis.dtype))
         subsets = lax.top_k(jnp.where(leverage > 0, noise, -1), min(width, n))[1]
     inverses = jnp.linalg.pinv(basis[subsets])
-    smooth = fit_rows(columns, basis, *provisional(goal), 4 * _SCORING_STEPS)
+    exact = dataclasses.replace(goal, tol=jnp.zeros_like(goal.tol))
+    smooth = fit_rows(columns, basis, *provisional(exact), 8 * basis.dtype.itemsize)
 
     def visit(block: Block, smooth: jax.Array) -> tuple[None, jax.Array]:
         def cost(coef: jax.Array) -> jax.Array:
@@ -106,7 +108,7 @@ def thinned(key: jax.Array, columns: Entries, goal: Goal, rank: int, counting: b
 def select(
     key: jax.Array, columns: Entries, goal: Goal, rank: int, size: int, counting: bool
 ) -> jax.Array:
-    """Song, Woodruff and Zhong's rounds: keep the best draw, and retire the half that it fits best."""
+    """Song, Woodruff and Zhong's rounds: keep the best draw, and retire the half it fits best."""
     d = columns.shape[0]
     if size == d:
         return jnp.arange(d, dtype=jnp.int32)

@@ -10,7 +10,7 @@ from jax import lax
 from sketchjax.inputs import Matrix, as_key, as_size
 from sketchjax.linalg.dense import dot, transposed_dot
 from sketchjax.losses import L0, L1, Loss
-from sketchjax.lowrank import arguments, column_search, descent, entry_setup
+from sketchjax.lowrank import arguments, column_search, descent, entry_setup, stationary
 from sketchjax.lowrank.entries import Entries
 from sketchjax.lowrank.factors import Factorisation, Factors, fit_rows
 from sketchjax.lowrank.goal import Goal, Options, spread_of
@@ -89,7 +89,7 @@ def regressed(
         start = fit_rows(fixed.entries, basis, *entry_setup.provisional(fixed_goal), 3)
         found = descent.descend(fixed, fixed_goal, Factors(None, start), 1)
         moving = Factorisation(problem.entries, problem.sample, transposed_dot(chosen, back))
-        point, level = descent.with_derivatives(moving, goal, found.point, found.level)
+        point, level = stationary.with_level(moving, goal, found.point, found.level)
         found = found._replace(level=level)
     return found._replace(point=Factors(chosen.T, dot(point.left, back.T)))
 

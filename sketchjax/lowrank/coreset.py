@@ -29,7 +29,7 @@ def coreset_span(
     sketch_key, first_key, second_key = jax.random.split(key, 3)
 
     # Lewis weights are the row norms of a well-conditioned basis of AR.
-    AR = fixed.view.T.sketched(default_sketch(sketch_key, 4 * rank, d, 2)).T
+    AR = fixed.view.T.sketched(default_sketch(sketch_key, 4 * rank, d, rank)).T
     p = jnp.clip(getattr(goal.loss, "p", 1.0), 1, 2) if goal.homogeneous else 1.0
     picked = lewis_sample(first_key, max(rank, size * 2 // 7), AR, p).indices
     if len(picked) < size:

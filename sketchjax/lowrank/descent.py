@@ -10,7 +10,6 @@ from jax.flatten_util import ravel_pytree
 
 from sketchjax.lowrank.arguments import status_of
 from sketchjax.lowrank.goal import Goal, spread_of
-from sketchjax.lowrank.krylov import solve_symmetric
 from sketchjax.status import Status
 from sketchjax.tracing import select, when
 
@@ -68,10 +67,10 @@ class _State(NamedTuple):
     gain: jax.Array
 
 
-def descend(problem: Problem, goal: Goal, start: Any, share: Any) -> Solution:
+def descend(problem: Problem, goal: Goal, start: Any, first_share: Any) -> Solution:
     """Iterate from `start` to a stationary point, and the level to its fixed point.
 
-    The level starts at `share` times the spread of the residuals, and follows them down. Whenever
+    The level starts at `first_share` times the spread of the residuals, and follows them down. Whenever
     they stop falling the share halves, until the level is the goal's own. A wide level smooths
     away poor local optima, and reweighting converges fastest when level and residuals are alike.
     """
@@ -90,8 +89,9 @@ def descend(problem: Problem, goal: Goal, start: Any, share: Any) -> Solution:
                 spread,
             )
         first = last.steps == 0
-        guide = jnp.where(first, guide, jnp.maximum(guide, 0.2 * state.guide))
-        share = jnp.where(~first & (guide > 0.8 * state.guide), state.share / 2, state.share)
+        guide = jnp.where(first, guide, jnp.maximum(guide, 0.03 * state.guide))
+        stalled = (guide > 0.8 * state.guide) | (guide <= goal.resolution)
+        share = jnp.where(~first & stalled, state.share / 2, state.share)
         target = goal.level(spread, jnp.where(first, jnp.abs(r * (mass > 0)).max(), last.level))
         level = jnp.maximum(target, jnp.where(goal.robust, share * guide, 0))
         drift = jnp.abs(level - last.level)
@@ -99,7 +99,7 @@ def descend(problem: Problem, goal: Goal, start: Any, share: Any) -> Solution:
         # Halving small changes keeps the median from cycling.
         near = arrived & (drift < 0.1 * level) & (last.steps > 20)
         level = jnp.where(near, (level + last.level) / 2, level)
-        warm = (share >= 1) & (guide > goal.resolution)
+        warm = (first_share >= 1) & (share > 1 / 32)
 
         move = problem.improve(state.trial, cache, goal, level, warm)
         pull = mass * goal.weight(r, level, warm) * jnp.abs(r)
@@ -136,7 +136,7 @@ def descend(problem: Problem, goal: Goal, start: Any, share: Any) -> Solution:
 
     size, zero = goal.typical, jnp.int32(0)
     blank = Solution(start, jnp.zeros_like(size), size, zero, jnp.asarray(False))
-    share = jnp.asarray(share, size.dtype)
+    share = jnp.asarray(first_share, size.dtype)
     state = _State(start, start, blank, size, share, zero, size * jnp.inf, size * jnp.inf)
     found = lax.while_loop(unfinished, advance, state).solution
     return found._replace(point=problem.retract(found.point))
@@ -157,79 +157,3 @@ def _backtracked(state: _State) -> _State:
     trial = jax.tree.map(lambda a, b: (a + b) / 2, state.trial, state.accepted)
     solution = state.solution._replace(point=state.accepted, steps=state.solution.steps + 1)
     return state._replace(trial=trial, solution=solution, streak=jnp.int32(0))
-
-
-@jax.custom_jvp
-def at_level(problem: Problem, goal: Goal, point: Any, level: jax.Array) -> Any:
-    """A constant stationary `point`, as a differentiable function of the other arguments."""
-    return point
-
-
-@at_level.defjvp
-def _at_level_jvp(primals: Any, tangents: Any) -> Any:
-    problem, goal, anchor, level = primals
-    point = at_level(*primals)
-    moved = tangents[0], tangents[1], tangents[3]
-    return point, _response(problem, goal, level, anchor, point)(moved)
-
-
-@jax.custom_jvp
-def with_derivatives(
-    problem: Problem, goal: Goal, point: Any, level: jax.Array
-) -> tuple[Any, jax.Array]:
-    """The same for a stationary point together with the level that its residuals set."""
-    return point, level
-
-
-@with_derivatives.defjvp
-def _with_derivatives_jvp(primals: Any, tangents: Any) -> Any:
-    problem, goal, anchor, anchor_level = primals
-    point, level = with_derivatives(*primals)
-    respond = _response(problem, goal, level, anchor, point)
-
-    def target(point: Any, problem: Problem, goal: Goal) -> jax.Array:
-        r, weights, *_ = problem.residuals(point)
-        return goal.level(spread_of(r, weights, goal.typical), anchor_level)
-
-    # The level moves the point, and the point moves the level: eliminate that one unknown.
-    motion, along = respond((*tangents[:2], None)), respond((None, None, jnp.ones_like(level)))
-    feedback = jax.jvp(lambda point: target(point, problem, goal), (point,), (along,))[1]
-    shift = jax.jvp(target, (point, problem, goal), (motion, *tangents[:2]))[1]
-    shift /= jnp.where(jnp.abs(1 - feedback) > 1e-3, 1 - feedback, 1)
-    return (point, level), (jax.tree.map(lambda a, b: a + shift * b, motion, along), shift)
-
-
-def _response(
-    problem: Problem, goal: Goal, level: jax.Array, anchor: Any, point: Any
-) -> Callable[[tuple], Any]:
-    """The implicit function theorem: from tangents of (problem, goal, level) to that of `point`.
-
-    `anchor` is the value of `point` as a constant. A tangent of None stands for zero.
-    """
-    flat, unflatten = ravel_pytree(point)
-    data = problem, goal, level
-
-    def confined(change: Any) -> jax.Array:
-        return ravel_pytree(problem.tangent(anchor, change))[0]
-
-    def gradient(point: Any, problem: Problem, goal: Goal, level: jax.Array) -> jax.Array:
-        return confined(problem.gradient(point, goal, level))
-
-    hessian = jax.linearize(lambda x: gradient(unflatten(x), *data), flat)[1]
-    fixed_problem, *fixed = lax.stop_gradient(data)
-    approximate = fixed_problem.preconditioner(anchor, *fixed)
-
-    def respond(tangents: tuple) -> Any:
-        moving = {i: tangent for i, tangent in enumerate(tangents) if tangent is not None}
-
-        def force(parts: dict[int, Any]) -> jax.Array:
-            return gradient(point, *(parts.get(i, part) for i, part in enumerate(data)))
-
-        change = solve_symmetric(
-            lambda x: hessian(confined(unflatten(x))),
-            -jax.jvp(force, ({i: data[i] for i in moving},), (moving,))[1],
-            lambda x: confined(approximate(unflatten(x))),
-        )
-        return unflatten(confined(unflatten(change)))
-
-    return respond

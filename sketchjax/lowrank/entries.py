@@ -133,7 +133,7 @@ class Entries:
         return self.fold(visit, left)[1]
 
     def sample(self) -> Sample:
-        """Every entry of a small matrix. Of a large one, a fixed lattice that follows the weights."""
+        """Every entry of a small matrix. Of a large one, a lattice that follows the weights."""
         n, d = self.shape
         count = -(-_SAMPLE_SIZE // n)
         if count >= d:

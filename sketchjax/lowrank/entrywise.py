@@ -1,5 +1,6 @@
 """Low-rank approximation that corrupt entries cannot pull far: min Σ M(Aᵢⱼ − Bᵢⱼ)."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -10,7 +11,14 @@ from jax import lax
 from sketchjax.inputs import Matrix, as_key
 from sketchjax.linalg.dense import dot, transposed_dot
 from sketchjax.losses import L0, L1, Loss, Lp
-from sketchjax.lowrank import arguments, column_search, descent, entry_setup, enumeration
+from sketchjax.lowrank import (
+    arguments,
+    column_search,
+    descent,
+    entry_setup,
+    enumeration,
+    stationary,
+)
 from sketchjax.lowrank.columns import objective, regressed
 from sketchjax.lowrank.entries import Block, Entries
 from sketchjax.lowrank.factors import Factorisation, Factors, balanced, fit_rows
@@ -230,7 +238,7 @@ def _robust_low_rank(
             found = descent.descend(fixed, fixed_goal, balanced(start), 1)
         code = descent.final_status(code, found, goal)
         problem, goal = arguments.gated(code < int(Status.NONFINITE), (problem, goal))
-        point, level = descent.with_derivatives(problem, goal, balanced(found.point), found.level)
+        point, level = stationary.with_level(problem, goal, balanced(found.point), found.level)
         if counting and init is None:
             costs = [objective(fixed.entries, p, goal, level, True) for p in (point, start)]
             point = select(costs[0] <= costs[1], point, start)
@@ -257,8 +265,14 @@ def _transform(entries: Entries, right: jax.Array, rule: _Rule) -> jax.Array:
     fixed, basis, (goal, level) = lax.stop_gradient((entries, right.T, (rule.goal, rule.level)))
     finite = fixed.fold(lambda block: (None, jnp.isfinite(block.values).all(1, keepdims=True)))[1]
     coef = jnp.where(finite, fit_rows(fixed, basis, goal, level, _TRANSFORM_STEPS), 0)
+    # Bad rows, and failed fits, must add zero to every gradient.
+    values = jnp.nan_to_num(entries.matrix.values, posinf=0, neginf=0)
+    entries = dataclasses.replace(
+        entries, matrix=dataclasses.replace(entries.matrix, values=values)
+    )
+    entries, right, rule = arguments.gated(jnp.isfinite(right).all(), (entries, right, rule))
     problem = Factorisation(entries, None, right.T)
-    point = descent.at_level(problem, rule.goal, Factors(None, coef), rule.level)
+    point = stationary.at_level(problem, rule.goal, Factors(None, coef), rule.level)
     return jnp.where(finite, point.left * rule.unit, jnp.nan)
 
 

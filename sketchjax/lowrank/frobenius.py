@@ -6,15 +6,17 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.linalg import solve_triangular
 
 from sketchjax.linalg.dense import Dense, dot, transposed_dot
 from sketchjax.lowrank import power
 from sketchjax.lowrank.arguments import gated
+from sketchjax.lowrank.tall import orthonormal_by_gram
 from sketchjax.lowrank.triplets import Triplets, small_svd, with_derivatives
 from sketchjax.lowrank.view import View, unit_near
 from sketchjax.sketches import Sketch, SparseSign
 from sketchjax.tracing import when
+
+_COLLISION_RISK = 1e-4
 
 
 class Outcome(NamedTuple):
@@ -24,8 +26,9 @@ class Outcome(NamedTuple):
     passes: jax.Array
 
 
-def default_sketch(key: jax.Array, m: int, n: int, copies: int) -> Sketch | None:
-    """Stacked CountSketches: a single one loses a direction whenever two heavy rows collide."""
+def default_sketch(key: jax.Array, m: int, n: int, rank: int) -> Sketch | None:
+    """A stack of CountSketches, just deep enough that heavy rows do not collide in all of them."""
+    copies = next((c for c in range(2, 8) if rank**2 * (c / (2 * m)) ** c < _COLLISION_RISK), 8)
     return SparseSign(key, m, n, copies) if m < n else None
 
 
@@ -38,51 +41,39 @@ def _normalised(view: View, sketch: Sketch | None) -> tuple[View, jax.Array, jax
     return dataclasses.replace(view, unit=unit), sketched / unit, finite
 
 
-def _left_vectors(key: jax.Array, Y: jax.Array, gram: jax.Array, mix: jax.Array) -> jax.Array:
+def _left_vectors(Y: jax.Array, gram: jax.Array, mix: jax.Array) -> jax.Array:
     """Y @ mix, with orthonormal columns even past the rank of Y."""
     lengths = (mix * dot(gram, mix)).sum(0)
     short = lengths < 0.99
 
-    def complete(U: jax.Array) -> jax.Array:
-        U = jnp.where(short, power.gaussian(key, *U.shape, U.dtype), U)
-        return lax.fori_loop(0, 2, lambda _, U: _cholesky_orthonormal(U), U)
-
-    return when(short.any(), complete, dot(Y, mix))
+    return when(short.any(), lambda U: orthonormal_by_gram(U * ~short), dot(Y, mix))
 
 
-def _cholesky_orthonormal(U: jax.Array) -> jax.Array:
-    """QR that exchanges only a Gram matrix between devices."""
-    gram, identity = transposed_dot(U, U), jnp.eye(U.shape[1], dtype=U.dtype)
-    factor = jnp.linalg.cholesky(gram + 4 * jnp.finfo(U.dtype).eps * gram * identity)
-    return dot(U, solve_triangular(factor, identity, lower=True).T)
-
-
-def _graded_svd(key: jax.Array, Y: jax.Array, rank: int) -> Triplets:
+def _graded_svd(Y: jax.Array, rank: int) -> Triplets:
     """The leading triplets of a tall matrix with nearly orthogonal columns."""
     fixed = lax.stop_gradient(Y)
     gram = transposed_dot(fixed, fixed)
     mix, s, V = power.power_step(gram, gram)
-    U = _left_vectors(key, fixed, gram, mix[:, :rank])
+    U = _left_vectors(fixed, gram, mix[:, :rank])
     return with_derivatives(View(Dense(Y)), Triplets(U, s[:rank], V[:, :rank]))
 
 
-def two_pass(key: jax.Array, view: View, rank: int, sketch: Sketch | None) -> Outcome:
+def two_pass(view: View, rank: int, sketch: Sketch | None) -> Outcome:
     """Sarlós: the best rank-k approximation inside the row space of S @ A."""
     view, sketched, finite = _normalised(view, sketch)
     basis = small_svd(sketched).V
     Y = view.times(basis)
     finite &= jnp.isfinite(Y.sum())
-    U, s, turn = _graded_svd(key, jnp.where(finite, Y, 0), rank)
+    U, s, turn = _graded_svd(jnp.where(finite, Y, 0), rank)
     return Outcome(Triplets(U, s * view.unit, dot(basis, turn)), finite, finite, jnp.int32(2))
 
 
 def one_pass(key: jax.Array, view: View, rank: int, sketch: Sketch | None) -> Outcome:
     """Clarkson and Woodruff: X @ SA for the rank-k X that minimises ‖X @ SAR − AR‖."""
     n, d = view.shape
-    right_key, fill_key = jax.random.split(key)
     view, sketched, finite = _normalised(view, sketch)
     # A core that is nearly square would have tiny singular values to invert.
-    right = default_sketch(right_key, 4 * len(sketched), d, 4)
+    right = default_sketch(key, 4 * len(sketched), d, rank)
     core = small_svd(sketched if right is None else sketched @ right.T)
     if right is None:
         Y = view.times(core.V)
@@ -92,7 +83,7 @@ def one_pass(key: jax.Array, view: View, rank: int, sketch: Sketch | None) -> Ou
     else:
         Y = dot(view.T.sketched(right).T, core.V)
     finite &= jnp.isfinite(Y.sum())
-    U, s, turn = _graded_svd(fill_key, jnp.where(finite, Y, 0), rank)
+    U, s, turn = _graded_svd(jnp.where(finite, Y, 0), rank)
     live = core.s > 4 * jnp.finfo(view.dtype).eps * core.s[0]
     inverse = jnp.where(live, 1 / jnp.where(live, core.s, 1), 0)
     rows = transposed_dot(dot(core.U * inverse, turn * s), sketched)
@@ -122,9 +113,8 @@ def iterate(
     passes: tuple[int, int],
 ) -> Outcome:
     """Subspace iteration from the sketch's subspace, for a number of passes in the range given."""
-    start_key, fill_key = jax.random.split(key)
     fixed, sketched, finite = _normalised(lax.stop_gradient(view), lax.stop_gradient(sketch))
-    start = power.start_basis(start_key, sketched, width, known)
+    start = power.start_basis(key, sketched, width, known)
 
     def advance(state: _State) -> _State:
         basis = lax.cond(
@@ -146,7 +136,7 @@ def iterate(
     last = lax.while_loop(unfinished, advance, blank)
     finite &= jnp.isfinite(last.step.s[0] * fixed.unit)
     mix, s, V = (jnp.where(finite, part[..., :rank], 0) for part in last.step)
-    U = jnp.where(finite, _left_vectors(fill_key, last.Y, last.gram, mix), 0)
+    U = jnp.where(finite, _left_vectors(last.Y, last.gram, mix), 0)
     view = dataclasses.replace(gated(finite, view), unit=fixed.unit)
     U, s, V = with_derivatives(view, Triplets(U, s, V))
     return Outcome(Triplets(U, s * fixed.unit, V), finite, last.done, last.passes)

@@ -11,6 +11,7 @@ from sketchjax.lowrank.entries import Block, Entries
 from sketchjax.lowrank.entry_setup import equality_margin
 from sketchjax.lowrank.factors import Factorisation, Factors
 from sketchjax.lowrank.goal import Goal
+from sketchjax.lowrank.tall import gaussian, orthonormal, tall_svd
 from sketchjax.tracing import select
 
 # Each start is the SVD of the matrix clipped at this many times its typical entry.
@@ -61,17 +62,22 @@ def _clipped_svd(
         basis = state[0]
 
         def visit(block: Block) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
-            values = jnp.clip(block.values, -clip, clip)
+            # Clipped entries keep their order, so that the larger of two spikes comes first.
+            excess = jnp.maximum(jnp.abs(block.values) / clip, 1)
+            values = block.values / excess * jnp.where(excess > 1, 1.1 - 0.1 * lax.rsqrt(excess), 1)
             Y = dot(values, basis)
-            return (transposed_dot(values, Y * block.fresh), (values != block.values).sum()), Y
+            return (
+                transposed_dot(values, Y * block.fresh),
+                (excess > 1).any().astype(jnp.int32),
+            ), Y
 
         (pulled, count), Y = entries.fold(visit, extra=0)
-        return power.orthonormal(pulled), basis, Y, count > 0
+        return orthonormal(pulled), basis, Y, count > 0
 
-    start = power.gaussian(key, entries.shape[1], width, entries.dtype)
+    start = gaussian(key, entries.shape[1], width, entries.dtype)
     blank = start, start, jnp.zeros((entries.shape[0], width), entries.dtype), jnp.asarray(False)
     _, basis, Y, clipped = lax.fori_loop(0, _POWER_STEPS, advance, blank)
-    turn = jnp.linalg.svd(jnp.linalg.qr(Y, mode="r"))[2][:rank].T
+    turn = tall_svd(Y)[2][:, :rank]
     return Factors(dot(basis, turn), dot(Y, turn)), clipped
 
 

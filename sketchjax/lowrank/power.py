@@ -8,7 +8,6 @@ Bases are kept graded: column j is close to the j-th right singular vector. The 
 then nearly orthogonal, and its Gram matrix loses no accuracy on small singular values.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -16,11 +15,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from sketchjax.linalg.dense import dot, transposed_dot
-from sketchjax.sketches import Gaussian
+from sketchjax.lowrank.tall import gaussian, inverse_factor, orthonormal, tall_svd
 
-# Columns of Y that are this close to dependent hold only rounding errors.
-_DEPENDENT = 1e-3
-_SAFETY = 3.0
+_SAFETY = 2.0
 
 
 class Step(NamedTuple):
@@ -36,46 +33,37 @@ def basis_width(rank: int, limit: int) -> int:
     return min(-(-(rank + max(6, rank // 4)) // 8) * 8, limit)
 
 
-def gaussian(key: jax.Array, rows: int, columns: int, dtype: jnp.dtype) -> jax.Array:
-    """Normal entries of variance 1/columns. It compiles far faster than `jax.random.normal`."""
-    return Gaussian(key, columns, rows).todense(dtype).T
-
-
-def orthonormal(columns: jax.Array) -> jax.Array:
-    """An orthonormal basis that keeps the order and the signs of `columns`."""
-    Q, R = jnp.linalg.qr(columns)
-    return jnp.where(jnp.diagonal(R) < 0, -Q, Q)
-
-
-def iterated(
-    gram_times: Callable[[jax.Array], jax.Array], start: jax.Array, steps: int
-) -> jax.Array:
-    """`steps` rounds of plain subspace iteration."""
-    return lax.fori_loop(0, steps, lambda _, basis: orthonormal(gram_times(basis)), start)
-
-
 def start_basis(
     key: jax.Array, sketched: jax.Array, width: int, known: jax.Array | None = None
 ) -> jax.Array:
     """A graded basis near the leading right singular vectors of `sketched` that spans `known`."""
-    start = gaussian(key, sketched.shape[1], width, sketched.dtype)
-    basis = iterated(lambda x: dot(dot(sketched, x).T, sketched).T, start, 4)
+    m, d = sketched.shape
+    # Faint noise stands in for the directions that a small or poor sketch lacks.
+    faint = gaussian(key, d, width, sketched.dtype) * (jnp.finfo(sketched.dtype).eps / d**0.5)
+    if m < width:
+        sketched = jnp.concatenate([sketched, faint.T])
+    if width == d:
+        return tall_svd(sketched)[2]
+
+    def advance(_: int, basis: jax.Array) -> jax.Array:
+        pulled = dot(dot(sketched, basis).T, sketched).T
+        return orthonormal(pulled + faint * jnp.abs(pulled).max(0))
+
+    basis = lax.fori_loop(0, 4, advance, faint / jnp.finfo(sketched.dtype).eps)
     if known is not None:
         basis = orthonormal(jnp.concatenate([known, basis[:, : width - known.shape[1]]], 1))
-    triangle = jnp.linalg.qr(dot(sketched, basis), mode="r")
-    return dot(basis, jnp.linalg.svd(triangle)[2].T)
+    return dot(basis, tall_svd(dot(sketched, basis))[2])
 
 
 def power_step(gram: jax.Array, pulled: jax.Array) -> Step:
-    """From gram = Y.T @ Y and pulled = A.T @ Y. Past the rank of A, `mix` may have short columns."""
+    """From gram = Y.T @ Y and pulled = A.T @ Y. Past A's rank, `mix` has short columns."""
     lengths = jnp.sqrt(jnp.diagonal(gram))
     inverse = jnp.where(lengths > jnp.finfo(gram.dtype).eps * lengths.max(), 1 / lengths, 0)
-    values, vectors = jnp.linalg.eigh(gram * inverse * inverse[:, None])
-    whiten = inverse[:, None] * vectors * jnp.where(values > _DEPENDENT, lax.rsqrt(values), 0)
-    # The symmetric root keeps the columns in graded order.
-    whiten = dot(whiten, vectors.T)
-    V, s, turn = jnp.linalg.svd(dot(pulled, whiten), full_matrices=False)
-    return Step(dot(whiten, turn.T), s, V)
+    # A column that nearly depends on the ones before it holds only rounding errors.
+    floor = min(1e-3, float(jnp.finfo(gram.dtype).eps) ** (1 / 3))
+    whiten = inverse[:, None] * inverse_factor(gram * inverse * inverse[:, None], floor)
+    V, s, turn = tall_svd(dot(pulled, whiten))
+    return Step(dot(whiten, turn), s, V)
 
 
 def next_basis(basis: jax.Array, step: Step) -> jax.Array:
@@ -89,14 +77,16 @@ def within_tolerance(
     """Whether the error of `step` is estimated to be within 1 + tol of the best at this rank.
 
     A Ritz value with residual r, at a gap g from the rest of the spectrum, is short by at most
-    2r²/(g + √(g² + 4r²)). The step's second half shrinks that by the ratio of the eigenvalues.
+    2r²/(g + √(g² + 4r²)). The step's second half shrinks that by the ratio of the energy along
+    the residual, which `sketched` estimates, to the Ritz value.
     """
     V, energy = step.V[:, :rank], step.s[:rank] ** 2
     rest = step.s[min((rank + len(step.s)) // 2, len(step.s) - 1)] ** 2
     ratio = jnp.where(energy > 0, rest / energy, 0)
-    leak = ((V - dot(basis, transposed_dot(basis, V))) ** 2).sum(0)
-    gap = 1 - ratio
-    missed = 2 * rest * leak / (gap + jnp.sqrt(gap**2 + 4 * leak) + jnp.finfo(V.dtype).tiny)
+    outside = V - dot(basis, transposed_dot(basis, V))
+    leak, gap = (outside**2).sum(0), 1 - ratio
+    leaked = jnp.minimum(rest * leak, 1.5 * (dot(sketched, outside) ** 2).sum(0))
+    missed = 2 * leaked / (gap + jnp.sqrt(gap**2 + 4 * leak) + jnp.finfo(V.dtype).tiny)
     error = ((sketched - dot(dot(sketched, V), V.T)) ** 2).sum()
     rounding = rank * (16 * jnp.finfo(V.dtype).eps * step.s[0]) ** 2
     return _SAFETY * missed.sum() <= 2 * tol * error + rounding

@@ -12,7 +12,7 @@ from sketchjax.linalg.dense import Dense, dot, transposed_dot
 from sketchjax.linalg.sparse import Sparse
 from sketchjax.lowrank.descent import Move, Residuals
 from sketchjax.lowrank.goal import Goal
-from sketchjax.lowrank.power import gaussian, orthonormal
+from sketchjax.lowrank.tall import gaussian, orthonormal
 from sketchjax.lowrank.view import View
 from sketchjax.tracing import pytree, when
 
@@ -73,7 +73,8 @@ class Rows:
     def squared_lengths(self, offset: jax.Array | None = None) -> jax.Array:
         view = self._shifted(offset)
         if self.stored is None:
-            return (_explicit(view) ** 2).sum(1)
+            moved = view.matrix.values - (0 if view.center is None else view.center)
+            return ((moved * (1 / view.unit)) ** 2).sum(1)
         if view.center is None:
             return self.stored
         center = view.center / view.unit
@@ -86,7 +87,7 @@ class Rows:
         dual = V if basis_is_orthonormal else jnp.linalg.solve(transposed_dot(V, V), V.T).T
         if self.stored is None:
             Y = view.times(V)
-            return Y, ((_explicit(view) - dot(Y, dual.T)) ** 2).sum(1) + self.beyond
+            return Y, _squares(view, Y, dual) + self.beyond
         probes = gaussian(jax.random.key(0), len(V), _PROBES, V.dtype)
         probes -= dot(dual, transposed_dot(V, probes))
         Y, probed = jnp.split(view.times(jnp.concatenate([V, probes], 1)), [V.shape[1]], 1)
@@ -154,10 +155,13 @@ class Rows:
         return lambda change: _unpacked(dot(_packed(change), inverse), point)
 
 
-def _explicit(view: View) -> jax.Array:
-    """The entries of a dense view, for expressions that XLA fuses."""
-    values = view.matrix.values
-    return (values if view.center is None else values - view.center) * (1 / view.unit)
+def _squares(view: View, Y: jax.Array, basis: jax.Array) -> jax.Array:
+    """Squared distances from the rows of a dense view to those of Y @ basis.T."""
+    # Tied to the fit, the factor cannot be spread over an n×d array ahead of a loop.
+    coordinates, inverse = lax.optimization_barrier((Y * view.unit, 1 / view.unit))
+    fit = dot(coordinates, basis.T)
+    residual = view.matrix.values - (fit if view.center is None else fit + view.center)
+    return ((residual * inverse) ** 2).sum(1)
 
 
 def _with_ones(Y: jax.Array, point: Flat) -> jax.Array:

@@ -11,7 +11,7 @@ from sketchjax.losses import Lp
 from sketchjax.lowrank import relaxation
 from sketchjax.lowrank.descent import descend
 from sketchjax.lowrank.goal import Goal
-from sketchjax.lowrank.power import orthonormal
+from sketchjax.lowrank.tall import orthonormal, tall_svd
 from sketchjax.lowrank.rows import Flat, Rows, safe_sqrt
 from sketchjax.lowrank.view import View
 from sketchjax.sketches.row_sample import draw
@@ -48,8 +48,7 @@ def search(key: jax.Array, rows: Rows, goal: Goal, rank: int, center: bool) -> F
 
 def graded(rows: Rows, flat: Flat) -> Flat:
     """The same flat on its principal axes, so that its Gram matrices solve accurately."""
-    triangle = jnp.linalg.qr(rows.project(flat)[0], mode="r")
-    return Flat(orthonormal(dot(flat.basis, jnp.linalg.svd(triangle)[2].T)), flat.offset)
+    return Flat(orthonormal(dot(flat.basis, tall_svd(rows.project(flat)[0])[2])), flat.offset)
 
 
 def _costs(rows: Rows, goal: Goal, flats: Flat) -> jax.Array:

@@ -12,12 +12,12 @@ from sketchjax.inputs import Matrix, as_key, as_size
 from sketchjax.linalg.dense import Dense, dot, transposed_dot
 from sketchjax.linalg.selection import weighted_median
 from sketchjax.losses import L0, L1, Loss
-from sketchjax.lowrank import arguments, descent, search
+from sketchjax.lowrank import arguments, descent, search, stationary
 from sketchjax.lowrank.coreset import coreset_span, default_size
 from sketchjax.lowrank.goal import Goal, Options
-from sketchjax.lowrank.power import orthonormal
+from sketchjax.lowrank.tall import orthonormal
 from sketchjax.lowrank.rows import Flat, Rows, safe_sqrt
-from sketchjax.lowrank.triplets import small_svd, stable_signs
+from sketchjax.lowrank.triplets import small_svd, spanning, stable_signs
 from sketchjax.lowrank.view import View, unit_near
 from sketchjax.sketches import uniform_sample
 from sketchjax.sketches.row_sample import draw
@@ -252,8 +252,9 @@ def _robust_subspace(
     problem, rows, goal, span = arguments.gated(
         code < int(Status.NONFINITE), (problem, rows, goal, span)
     )
-    flat, level = descent.with_derivatives(problem, goal, found.point, found.level)
-    flat = rows.retract(flat if span is None else _lifted(span, flat))
+    flat, level = stationary.with_level(problem, goal, found.point, found.level)
+    flat = flat if span is None else _lifted(span, flat)
+    flat = Flat(spanning(flat.basis), flat.offset)
     result = _described(rows, goal, flat, level, None if init is None else init.basis)
     return Subspace(*arguments.nan_if_failed(code, result), found.steps, code)
 

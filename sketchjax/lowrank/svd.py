@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec, auto_axes
 
 from sketchjax.inputs import Matrix, as_key, as_size
 from sketchjax.linalg.blocking import is_sharded
-from sketchjax.linalg.dense import dot
+from sketchjax.linalg.dense import Dense, dot
 from sketchjax.lowrank import arguments, frobenius, power
 from sketchjax.lowrank.triplets import stable_signs
 from sketchjax.lowrank.view import View, column_means
@@ -114,7 +114,8 @@ def _sketch_rows(matrix: Matrix, n: int, rank: int, passes: int | None) -> int:
         return max(8 * rank, 16) if passes == 1 else 4 * rank + 10
     # Small enough that iterating on the sketch costs a fraction of one pass.
     d = matrix.shape[0] * matrix.shape[1] // n
-    return max(min(matrix.values.size // (24 * d), 200 * rank), 2 * power.basis_width(rank, n))
+    affordable = matrix.values.size // (d * (24 if isinstance(matrix, Dense) else 2))
+    return max(min(affordable, n // 24, 200 * rank), 2 * power.basis_width(rank, n))
 
 
 def _as_sketch(
@@ -169,8 +170,9 @@ def _svd(
 
     if passes in (1, 2):
         rows = _sketch_rows(matrix, n, rank, passes)
-        sketch = sketch or frobenius.default_sketch(sketch_key, rows, n, 4)
-        found = (frobenius.one_pass if passes == 1 else frobenius.two_pass)(key, view, rank, sketch)
+        sketch = sketch or frobenius.default_sketch(sketch_key, rows, n, rank)
+        method = functools.partial(frobenius.one_pass, key) if passes == 1 else frobenius.two_pass
+        found = method(view, rank, sketch)
         U, s, V = found.triplets
     else:
         # The factorisations run on the short side, unless the long one is spread over devices.
@@ -182,9 +184,11 @@ def _svd(
         fewest = 2 if sketch is None else 4
         span = (fewest, MAX_PASSES) if passes is None else (passes if tol is None else 2, passes)
         rows = _sketch_rows(matrix, view.shape[0], rank, passes)
-        sketch = sketch or frobenius.default_sketch(sketch_key, rows, view.shape[0], 2)
         tiny = min(n, d) <= 64 and n * d <= 1 << 15
         width = min(n, d) if tiny else power.basis_width(rank, min(n, d))
+        sketch = sketch or frobenius.default_sketch(
+            sketch_key, max(rows, 2 * width), max(n, d) if flip else n, rank
+        )
         goal = DEFAULT_TOL if tol is None else jnp.where(valid, lax.stop_gradient(tol), 1)
         found = frobenius.iterate(
             key, view, rank, width, sketch, lax.stop_gradient(start), goal, span

@@ -22,7 +22,8 @@ class Triplets(NamedTuple):
 def stable_signs(V: jax.Array, like: jax.Array | None = None) -> jax.Array:
     """For each column, the sign that aligns it with `like`, or makes its largest entry positive."""
     # Of nearly equal entries the first decides, so that rounding does not.
-    leading = jnp.argmax(jnp.abs(V) >= 0.999 * jnp.abs(V).max(0), axis=0)
+    nearly = 1 - jnp.finfo(V.dtype).eps ** 0.5
+    leading = jnp.argmax(jnp.abs(V) >= nearly * jnp.abs(V).max(0), axis=0)
     score = jnp.take_along_axis(V, leading[None], 0)[0]
     if like is not None:
         overlap = (V * like).sum(0)

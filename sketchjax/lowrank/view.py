@@ -8,6 +8,7 @@ import numpy as np
 
 from sketchjax.inputs import Matrix
 from sketchjax.linalg.dense import Dense, dot
+from sketchjax.linalg.panels import times, transposed_times
 from sketchjax.sketches import Sketch
 from sketchjax.tracing import pytree, static
 
@@ -36,10 +37,10 @@ class View:
     def times(self, x: jax.Array) -> jax.Array:
         """self @ x, for a matrix x."""
         if self.flipped:
-            product = self.matrix.transposed_times(x)
+            product = transposed_times(self.matrix, x)
             shift = 0 if self.center is None else self.center[:, None] * x.sum(0)
         else:
-            product = self.matrix.times(x)
+            product = times(self.matrix, x)
             shift = 0 if self.center is None else dot(self.center, x)
         return (product - shift) / self.unit
 
@@ -53,9 +54,12 @@ class View:
         return (rows if self.center is None else rows - self.center) / self.unit
 
     def sketched(self, sketch: Sketch | None) -> jax.Array:
-        """sketch @ self. No sketch stands for the identity."""
+        """sketch @ self. No sketch stands for the identity, where that is as small."""
         if sketch is None:
-            return self.transposed_times(jnp.eye(self.shape[0], dtype=self.dtype)).T
+            matrix = self.matrix
+            rows = matrix.values if isinstance(matrix, Dense) else matrix.todense()
+            rows = (rows if self.center is None else rows - self.center) / self.unit
+            return rows.T if self.flipped else rows
         product = (self.matrix @ sketch.T).T if self.flipped else sketch @ self.matrix
         if self.center is None:
             return product / self.unit

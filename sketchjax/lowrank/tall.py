@@ -1,0 +1,79 @@
+"""Factorisations of tall, thin matrices.
+
+On a CPU they go through Gram matrices. LAPACK would start its own threads, which then spin for a
+tenth of a second and halve the speed of the products that follow.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from sketchjax.linalg.blocking import on_cpu
+from sketchjax.linalg.dense import dot, transposed_dot
+from sketchjax.sketches import Gaussian
+
+_SINGLE_THREADED_SIZE = 8192
+_MAX_ROUNDS = 8
+
+
+def gaussian(key: jax.Array, rows: int, columns: int, dtype: jnp.dtype) -> jax.Array:
+    """Normal entries of variance 1/columns. It compiles far faster than `jax.random.normal`."""
+    return Gaussian(key, columns, rows).todense(dtype).T
+
+
+def _suits_lapack(columns: jax.Array) -> bool:
+    return not on_cpu() or columns.size <= _SINGLE_THREADED_SIZE or len(columns) < columns.shape[1]
+
+
+def orthonormal(columns: jax.Array) -> jax.Array:
+    """An orthonormal basis that keeps the order and the signs of `columns`, at any rank."""
+    if not _suits_lapack(columns):
+        return orthonormal_by_gram(columns)
+    Q, R = jnp.linalg.qr(columns)
+    return jnp.where(jnp.diagonal(R) < 0, -Q, Q)
+
+
+def orthonormal_by_gram(columns: jax.Array) -> jax.Array:
+    """Repeated Cholesky QR, shifted until the columns are well conditioned (Fukaya et al.)."""
+    (n, width), eps = columns.shape, jnp.finfo(columns.dtype).eps
+    identity = jnp.eye(width, dtype=columns.dtype)
+    sizes = jnp.abs(columns).max(0)
+    columns /= jnp.where(sizes > 0, sizes, 1)
+    # Noise at the size of the rounding errors gives dependent columns a direction of their own.
+    noise = gaussian(jax.random.key(0), n, width, columns.dtype) * (width / n) ** 0.5
+    columns += eps * jnp.where(sizes > 0, jnp.linalg.norm(columns, axis=0), 1 / eps) * noise
+
+    def improve(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        columns, _, rounds = state
+        gram = transposed_dot(columns, columns)
+        inverse = lax.rsqrt(jnp.diagonal(gram))
+        gram *= inverse * inverse[:, None]
+        far = jnp.abs(gram - identity).sum(0).max() > 0.5
+        whiten = inverse_factor(gram + far * (16 * width * eps) * identity, 0.0)
+        return dot(columns, inverse[:, None] * whiten), far, rounds + 1
+
+    start = columns, jnp.asarray(True), jnp.int32(0)
+    return lax.while_loop(lambda s: s[1] & (s[2] < _MAX_ROUNDS), improve, start)[0]
+
+
+def inverse_factor(gram: jax.Array, floor: float) -> jax.Array:
+    """The upper triangular W with W.T @ gram @ W = I, but zero where a pivot is under `floor`."""
+    width = len(gram)
+    below = jnp.arange(width)[:, None]
+
+    def eliminate(j: jax.Array, table: jax.Array) -> jax.Array:
+        row = table[j] * jnp.where(table[j, j] > floor, lax.rsqrt(table[j, j]), 0)
+        return jnp.where(below == j, row, table - jnp.where(below > j, row[:width, None], 0) * row)
+
+    table = jnp.concatenate([gram, jnp.eye(width, dtype=gram.dtype)], 1)
+    return lax.fori_loop(0, width, eliminate, table)[:, width:].T
+
+
+def tall_svd(columns: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """U, s and V of the thin SVD. Not for differentiation."""
+    if _suits_lapack(columns):
+        U, s, Vt = jnp.linalg.svd(columns, full_matrices=False)
+        return U, s, Vt.T
+    basis = orthonormal_by_gram(columns)
+    U, s, Vt = jnp.linalg.svd(transposed_dot(basis, columns))
+    return dot(basis, U), s, Vt.T
