@@ -11,7 +11,7 @@ import numpy as np
 
 import sketchjax as sj
 
-N, D, TRIALS = 20_000, 20, 15
+N, D, TRIALS = 20_000, 20, 40
 SIZES = [80, 320, 1280, 5120]
 FAMILIES = {
     "CountSketch": lambda key, m, U: sj.CountSketch(key, m, N),
@@ -24,10 +24,10 @@ FAMILIES = {
 
 
 def distortion(family, m, U):
-    """The largest |‖SUx‖ − 1| over unit vectors x, averaged over several keys."""
+    """The largest |‖SUx‖ − 1| over unit vectors x and several keys."""
     keys = jax.random.split(jax.random.key(0), TRIALS)
     sketched = [family(key, m, U).scaled() @ U for key in keys]
-    return np.abs(np.linalg.svd(sketched, compute_uv=False) - 1).max(1).mean()
+    return np.abs(np.linalg.svd(sketched, compute_uv=False) - 1).max()
 
 
 def main(path):
@@ -46,7 +46,7 @@ def main(path):
         axis.set(title=title, xlabel="rows of the sketch, m")
         axis.set_xticks(SIZES, map(str, SIZES))
         axis.set_xticks([], minor=True)
-    axes[0].set_ylabel("mean of the largest error in ‖SAx‖ / ‖Ax‖")
+    axes[0].set_ylabel(f"largest error in ‖SAx‖ / ‖Ax‖ over {TRIALS} keys")
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right center")
     figure.savefig(path, dpi=120)
     print(f"Wrote {path}")

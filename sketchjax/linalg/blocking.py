@@ -54,7 +54,6 @@ def hadamard_radix() -> int:
 def scatter_lanes(updates: int, slots: int) -> int:
     """Into how many separate scatters to split `updates` additions to a table of `slots` items.
 
-    A CPU runs each scatter on one core. From JAX 0.11 on it runs separate ones side by side.
+    A CPU runs each scatter on one core. Separate ones run side by side.
     """
-    concurrent = on_cpu() and jax.__version_info__ >= (0, 11)
-    return 2 if concurrent and updates >= max(64 * slots, 1 << 16) else 1
+    return 2 if on_cpu() and updates >= max(32 * slots, 1 << 16) else 1

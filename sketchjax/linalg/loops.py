@@ -1,6 +1,5 @@
 """Loops over cache-sized blocks of rows, and the indexing that is fast inside them."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -107,9 +106,9 @@ def accumulate(
 
     def backward(context: Any, cotangent: jax.Array) -> jax.Array:
         def rows(offset: jax.Array) -> jax.Array:
-            part = functools.partial(step, context, jnp.zeros_like(cotangent), offset=offset)
+            empty = jnp.zeros_like(cotangent)
             block = jnp.zeros_like(cotangent, shape=(length, *trailing))
-            return jax.vjp(part, block)[1](cotangent)[0]
+            return jax.vjp(lambda b: step(context, empty, b, offset), block)[1](cotangent)[0]
 
         return assemble(rows, count, length)
 

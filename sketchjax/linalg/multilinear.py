@@ -28,10 +28,10 @@ def multilinear(maps: Sequence[Callable[..., jax.Array]], context: Any, *operand
     of constants, and the only other way for traced values to reach the maps.
     """
     leaves, structure = jax.tree.flatten(context)
-    count = len(leaves)
+    count, restore = len(leaves), functools.partial(jax.tree.unflatten, structure)
 
     def flat(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-        return jax.jit(lambda *args: function(structure.unflatten(args[:count]), *args[count:]))
+        return jax.jit(lambda *args: function(restore(args[:count]), *args[count:]))
 
     args = _varying_alike([*leaves, *operands])
     return _primitive.bind(*args, maps=tuple(map(flat, maps)), slot=0)

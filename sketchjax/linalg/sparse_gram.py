@@ -72,15 +72,12 @@ def _over_pairs(step: Callable[..., jax.Array], total: jax.Array, rows: jax.Arra
             share = jnp.where(paired(reach, gap), jnp.where(gap == 0, 0.5, 1), 0)
             return gap + 1, step(total, first, reach(gap)[0], share.astype(total.dtype))
 
+        def run(reach: Any, state: Any) -> Any:
+            more = functools.partial(advance, reach)
+            return lax.while_loop(lambda state: paired(reach, state[0]).any(), more, state)
+
         # Slices are several times faster than gathers, but cannot reach past the end.
-        state = jnp.zeros_like(offset), total
-        for reach in (near, at_the_end):
-            state = lax.while_loop(
-                lambda state, reach=reach: paired(reach, state[0]).any(),
-                functools.partial(advance, reach),
-                state,
-            )
-        return state[1]
+        return run(at_the_end, run(near, (jnp.zeros_like(offset), total)))[1]
 
     return fold(visit, total, count, length)
 

@@ -56,9 +56,8 @@ class Sketch:
     #: Whether rows are mixed with random signs, which makes any residual look symmetric.
     signed: ClassVar[bool] = True
 
-    # NumPy and pandas then leave `A @ S` to `__rmatmul__`.
+    # NumPy then leaves `A @ S` to `__rmatmul__`.
     __array_ufunc__ = None
-    __pandas_priority__ = 5000
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -251,7 +250,6 @@ class Transposed:
     T: Sketch
 
     __array_ufunc__ = None
-    __pandas_priority__ = 5000
 
     @property
     def shape(self) -> tuple[int, int]:

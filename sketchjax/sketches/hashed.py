@@ -11,6 +11,7 @@ from jax import lax
 
 from sketchjax.inputs import as_size, compute_dtype, on_device
 from sketchjax.linalg.blocking import block_length, on_cpu, scatter_copies, scatter_lanes
+from sketchjax.linalg.dense import transposed_dot
 from sketchjax.linalg.loops import accumulate, add_at, pick, rows_at
 from sketchjax.linalg.multilinear import multilinear
 from sketchjax.linalg.sparse import Sparse, entry_block_length
@@ -140,8 +141,9 @@ def _sum_by_slot(size: int, slots: jax.Array, block: jax.Array) -> jax.Array:
     # Each lane skips the others' rows, because slicing the block would copy it.
     index, length = lax.iota(jnp.uint32, len(block)), -(-len(block) // lanes)
     own = [jnp.where(index - k * length < length, slots, size) for k in range(lanes)]
-    own = lax.optimization_barrier(own)
-    return sum(lax.optimization_barrier([jax.ops.segment_sum(block, ids, size) for ids in own]))
+    tables = jnp.stack([jax.ops.segment_sum(block, ids, size) for ids in own])
+    # A plain sum fuses into so few steps that JAX 0.10 runs them one after another.
+    return transposed_dot(jnp.ones(lanes, block.dtype), tables)
 
 
 def _add_rows(context: Any, table: jax.Array, block: jax.Array, offset: jax.Array) -> jax.Array:

@@ -158,7 +158,7 @@ def _lewis_weights(key: jax.Array, matrix: Matrix, p: Any, rounds: int) -> jax.A
 
     @jax.checkpoint
     def improve(state: Any, _: None) -> tuple[Any, None]:
-        weights, scale = lewis_step(*state[:2], p)
+        weights, scale = lewis_step(state[0], state[1], p)
         return (weights, *_exact_leverage(0.0, matrix, scale, state[2])), None
 
     return lax.scan(improve, (jnp.ones_like(scores), scores, basis), length=rounds)[0][1]

@@ -31,6 +31,17 @@ class RowSample(Sketch):
     weighted = True
     signed = False
 
+    def __post_init__(self) -> None:
+        indices, weights = jnp.asarray(self.indices), jnp.asarray(self.row_weights)
+        vars(self).update(indices=indices, row_weights=weights, n=as_size(self.n, "n"))
+        if indices.ndim != 1 or weights.shape != indices.shape:
+            shapes = f"{indices.shape} and {weights.shape}"
+            raise ValueError(f"indices and weights must be vectors of one length, got {shapes}")
+        if not is_traced(indices) and not np.all(
+            ((rows := np.asarray(indices)) >= 0) & (rows < self.n)
+        ):
+            raise ValueError(f"indices must lie from 0 to n − 1 = {self.n - 1}")
+
     @property
     def shape(self) -> tuple[int, int]:
         return self.indices.shape[-1], self.n
@@ -76,7 +87,7 @@ def _uniform_sample(key: jax.Array, m: int, n: int) -> RowSample:
     bits = random_bits(seed_of(key, "uniform", m), counter(m + 1))
     # One random rotation evens out strata of unequal length.
     indices = (edges[:-1] + below(bits[:m], np.diff(edges)) + below(bits[m], n)) % n
-    return RowSample(indices.astype(jnp.int32), jnp.full(m, n / m, float), n)
+    return RowSample(jnp.asarray(indices, jnp.int32), jnp.full(m, n / m, float), n)
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -61,7 +61,7 @@ class Rows:
                 block = _scaled(self._block(offset), self._scale_at(offset, fresh))
                 return sketch._add_to_table(table, block, sketch._positions(len(fresh), offset))
 
-            shape = sketch._table_shape(*self.matrix.shape, self.dtype)
+            shape = sketch._table_shape(self.shape[0], self.matrix.shape[1], self.dtype)
             table = fold(add, jnp.zeros(shape, self.dtype), self.shape[0], self._length)
             total = sketch._read_table(table)
         if self.extra is None:
@@ -81,7 +81,7 @@ class Rows:
             return dot(jnp.minimum(product**2, self.ceiling), owners.T)
 
         def add_group(total: jax.Array, group: Any) -> tuple[jax.Array, None]:
-            return total + norms(self._times(group[0]), *group, 0), None
+            return total + norms(self._times(group[0]), group[0], group[1], 0), None
 
         def of_block(offset: jax.Array) -> jax.Array:
             product = dot(self._block(offset), basis[: self.matrix.shape[1]])

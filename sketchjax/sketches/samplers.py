@@ -167,7 +167,8 @@ def _sensitivity_sample(
     count = len(b)
     # XLA would spend seconds folding a long constant.
     mass = lax.optimization_barrier(jnp.ones(count, b.dtype) if weights is None else weights)
-    mass, matrix, b = lax.stop_gradient((_shares(mass), matrix, b.reshape(count, -1)))
+    mass = jnp.where(mass < 0, jnp.nan, mass)
+    mass, matrix, b = lax.stop_gradient((mass / mass.sum(), matrix, b.reshape(count, -1)))
     rows = _with_intercept(matrix, b, mass > 0) if intercept else Rows(matrix, b)
     rows = rows if weights is None else rows.rescaled(jnp.sqrt(mass))
     total = mass + 2 * _shares(estimated_leverage(key, rows, unmask=unmask))

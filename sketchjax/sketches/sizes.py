@@ -28,7 +28,7 @@ def sketch_size(family: Any, d: int, eps: float = 0.1, delta: float = 0.01) -> i
     slack = eps * (2 - eps)  # what squared norms may lose
     chebyshev = (d * d + d) / (delta * slack**2)
     chernoff = 2 * (d + 2 * math.log(1 / delta)) * math.log(2 * d / delta) / slack**2
-    sizes = {
+    sizes: dict[Any, float] = {
         CountSketch: chebyshev,
         SparseSign: min(chebyshev, max(chernoff, _few_collisions(d, slack, delta))),
         Gaussian: ((math.sqrt(d) + math.sqrt(2 * math.log(2 / delta))) / eps) ** 2,

@@ -10,7 +10,7 @@ from jax import lax
 
 from sketchjax.linalg.blocking import block_length
 from sketchjax.linalg.dense import dot
-from sketchjax.linalg.loops import assemble, fold, rows_at
+from sketchjax.linalg.loops import assemble, fold, rows_at, unset
 from sketchjax.linalg.multilinear import multilinear
 from sketchjax.sketches.base import checked_pytree, position_dtype
 from sketchjax.sketches.generated import Generated
@@ -126,4 +126,13 @@ def _spread_runs(count: int, context: Any, table: jax.Array) -> jax.Array:
         mixed = dot(mixing.transpose(0, 2, 1), table).transpose(1, 0, 2)
         return (hadamard_products(mixed) * flips).reshape(runs.length, -1)
 
-    return rows_at(assemble(rows, runs.groups * runs.length, runs.length), runs.lead, count)
+    whole = count // runs.length * runs.length
+    if context[1] is not None or whole in (0, count):
+        return rows_at(assemble(rows, runs.groups * runs.length, runs.length), runs.lead, count)
+
+    # Writing the ragged end apart spares trimming, and so copying, the whole result.
+    def write(result: jax.Array, offset: jax.Array, _: jax.Array) -> jax.Array:
+        return lax.dynamic_update_slice_in_dim(result, rows(offset), offset, 0)
+
+    result = fold(write, unset(jax.typeof(table), (count, table.shape[-1])), whole, runs.length)
+    return result.at[whole:].set(rows(jnp.asarray(whole, runs.first.dtype))[: count - whole])

@@ -36,7 +36,7 @@ def tree_unsketch(key: jax.Array, sketched: Any, like: Any) -> Any:
         raise ValueError(f"sketched must have shape (m,), got {sketched.shape}")
     leaves, structure = jax.tree.flatten(like)
     kinds = tuple((jnp.shape(leaf), jnp.result_type(leaf)) for leaf in leaves)
-    return structure.unflatten(_unsketch_leaves(as_key(key), sketched, kinds))
+    return jax.tree.unflatten(structure, _unsketch_leaves(as_key(key), sketched, kinds))
 
 
 def _placed(key: jax.Array, m: int, sizes: list[int]) -> Iterator[tuple[CountSketch, jax.Array]]:

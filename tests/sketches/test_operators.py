@@ -72,6 +72,7 @@ def test_block_loops_with_a_ragged_end(key, family, monkeypatch):
     result, pull_back = jax.vjp(lambda block: S.apply(block, 6), tall[6:])
     assert_close(result, dense[:, 6:] @ tall[6:])
     assert_close(pull_back(Y)[0], dense[:, 6:].T @ Y)
+    assert_close(S.T @ Y, dense.T @ Y)
     assert_close(S.apply(scipy.sparse.csr_array(tall[6:]), 6), dense[:, 6:] @ tall[6:])
 
 

@@ -106,8 +106,11 @@ def test_sensitivity_sample(key, dtype):
     assert (S.indices % 2 == 1).all()
     assert_allclose(S.weights.sum(), 60_000, rtol=0.1)
 
+    traced = jax.jit(sample)
+    assert np.isnan(traced(A, b, -weights).weights).all()
+    assert np.isnan(traced(A, b, 0 * weights).weights).all()
     weights[0] = 1
-    assert np.isnan(jax.jit(sample)(A, b, weights).weights).all()
+    assert np.isnan(traced(A, b, weights).weights).all()
     with pytest.raises(ValueError, match="NaN or infinity in A, b or weights"):
         sample(A, b, weights)
 
@@ -147,6 +150,7 @@ def test_uniform_rows_are_distinct(key):
     ("call", "message"),
     [
         (lambda key: sj.leverage_sample(key, 0, A), "m must"),
+        (lambda key: sj.RowSample([0, 5], [1.0, 1.0], 5), "indices must"),
         (lambda key: sj.leverage_scores(key, np.full((500, 7), np.inf)), "NaN or infinity in A"),
         (lambda key: sj.lewis_weights(key, A, 4), "p must"),
         (lambda key: sj.sensitivity_sample(key, 5, A, b[1:], L1()), "b must"),
