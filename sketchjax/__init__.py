@@ -5,7 +5,7 @@ from sketchjax.lowrank.columns import Columns, select_columns
 from sketchjax.lowrank.entrywise import LowRank, robust_low_rank
 from sketchjax.lowrank.subspace import Subspace, robust_subspace, weak_coreset
 from sketchjax.lowrank.svd import SVD, svd
-from sketchjax.regression import Fit, lstsq, regress
+from sketchjax.regression import Fit, Summary, lstsq, regress, summarize
 from sketchjax.sketches import (
     SRHT,
     CountSketch,
@@ -31,6 +31,8 @@ from sketchjax.status import ConvergenceWarning, Status
 
 __all__ = [
     "Fit",
+    "Summary",
+    "summarize",
     "lstsq",
     "regress",
     "Columns",

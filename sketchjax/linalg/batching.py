@@ -4,13 +4,24 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from sketchjax.linalg.blocking import block_length, is_sharded
 from sketchjax.linalg.sweep import sweep
 
 # Problems that share their matrix gain from reading it together, however large it is.
 _SHARING_PROBLEMS = 8
+
+
+def _group(count: int, shape: tuple[int, int], dtype: Any, shared: bool) -> int:
+    at_least = _SHARING_PROBLEMS if shared else 1
+    return block_length(count, shape[0] * (shape[1] + 8), dtype, at_least=at_least)
+
+
+def over_targets(solve: Callable[[Any], Any], columns: Any, shape: tuple[int, int]) -> Any:
+    """`solve` for each entry along the last axis of `columns`, for one shared n×k matrix."""
+    first = jax.tree.leaves(columns)[0]
+    length = _group(first.shape[-1], shape, first.dtype, shared=True)
+    return sweep(lambda part, *_: (jax.vmap(solve, -1, -1)(part), None), columns, length, -1)[0]
 
 
 def in_groups(solve: Callable[..., Any], shape: tuple[int, int], dtype: Any) -> Callable[..., Any]:
@@ -31,11 +42,9 @@ def in_groups(solve: Callable[..., Any], shape: tuple[int, int], dtype: Any) -> 
             return solve(*structure.unflatten([values.get(i, x) for i, x in enumerate(leaves)]))
 
         shared = all(leaf.size <= count * shape[0] for leaf in own.values())
-        length = block_length(
-            count, shape[0] * (shape[1] + 8), dtype, at_least=_SHARING_PROBLEMS if shared else 1
+        length = (
+            count if any(map(is_sharded, own.values())) else _group(count, shape, dtype, shared)
         )
-        if any(map(is_sharded, own.values())):
-            length = count
         results = sweep(lambda values, *_: (jax.vmap(one)(values), None), own, length)[0]
         return results, jax.tree.map(lambda _: True, results)
 

@@ -26,7 +26,7 @@ def middle_values(
     weights: jax.Array | None,
     guess: jax.Array,
     rtol: jax.Array | float = 0.0,
-    share: float = 0.5,
+    share: jax.Array | float = 0.5,
 ) -> tuple[jax.Array, jax.Array]:
     """The two entries whose midpoint is the weighted median of non-negative `values`.
 
@@ -88,3 +88,23 @@ def weighted_median(values: jax.Array, weights: jax.Array | None, guess: jax.Arr
         share = jnp.where(fixed == end, 1 if weights is None else weights, jnp.zeros_like(fixed))
         median += jnp.where(share > 0, share * values, 0).sum() / share.sum() / 2
     return median
+
+
+def signed_quantile(
+    values: jax.Array, weights: jax.Array | None, count: jax.Array, level: float
+) -> jax.Array:
+    """The `level` quantile of `count` observations, interpolated as NumPy and R do by default."""
+    ones = jnp.ones_like(values) if weights is None else weights
+    negative = (ones * (values < 0)).sum() / ones.sum()
+    guess = (ones * jnp.abs(values)).sum() / ones.sum()
+
+    def at_rank(rank: jax.Array) -> jax.Array:
+        share = (jnp.minimum(rank, count - 1) + 0.5) / count
+        sign = jnp.where(share < negative, -1, 1)
+        share = jnp.where(share < negative, 1 - share, share)
+        low, high = middle_values(jnp.maximum(sign * values, 0), weights, guess, share=share)
+        return sign * (low + high) / 2
+
+    rank, part = jnp.divmod((count - 1) * level, 1)
+    lower, upper = lax.map(at_rank, jnp.stack([rank, rank + 1]))
+    return lower + part * (upper - lower)

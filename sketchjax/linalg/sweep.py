@@ -13,16 +13,16 @@ from jax import lax
 Visit = Callable[[Any, jax.Array, jax.Array | None], tuple[Any, Any]]
 
 
-def sweep(visit: Visit, arrays: Any, length: int) -> tuple[Any, Any]:
+def sweep(visit: Visit, arrays: Any, length: int, axis: int = 0) -> tuple[Any, Any]:
     """The joined row values and the summed terms of `visit` over a pytree of arrays.
 
-    No array is copied, and a reverse pass stores no blocks.
+    No array is copied, and a reverse pass stores no blocks. The rows lie along `axis`.
     """
-    count = len(jax.tree.leaves(arrays)[0])
+    count = jax.tree.leaves(arrays)[0].shape[axis]
     if length >= count:
         return visit(arrays, jnp.int32(0), None)
     fixed = lax.stop_gradient(arrays)
-    at = jax.jit(functools.partial(_visit_block, visit, count, length))
+    at = jax.jit(functools.partial(_visit_block, visit, count, length, axis))
 
     @jax.checkpoint
     def step(carry: tuple[Any, Any], item: tuple[jax.Array, Any]) -> tuple[tuple[Any, Any], None]:
@@ -30,18 +30,18 @@ def sweep(visit: Visit, arrays: Any, length: int) -> tuple[Any, Any]:
         place = functools.partial(
             lax.dynamic_update_slice_in_dim,
             start_index=_offset(item[0], count, length),
-            axis=0,
+            axis=axis,
             allow_negative_indices=False,
         )
         return (jax.tree.map(place, carry[0], rows), jax.tree.map(jnp.add, carry[1], terms)), None
 
     items = (
         lax.iota(jnp.int32, -(-count // length)),
-        jax.tree.map(lambda a: _stack(a, length), arrays),
+        jax.tree.map(lambda a: _stack(a, length, axis), arrays),
     )
     item = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), items)
     rows, terms = at.eval_shape(fixed, *item)
-    rows = jax.tree.map(lambda a: jnp.zeros((count, *a.shape[1:]), a.dtype), rows)
+    rows = jax.tree.map(lambda a: jnp.zeros(_resized(a.shape, axis, count), a.dtype), rows)
     # Last block first, so that the rows that it shares are written again by their own block.
     return lax.scan(step, (rows, jax.tree.map(jnp.zeros_like, terms)), items, reverse=True)[0]
 
@@ -51,7 +51,7 @@ def sum_every(stride: jax.Array | int, visit: Visit, arrays: Any, length: int) -
     count = len(jax.tree.leaves(arrays)[0])
     if length >= count or (isinstance(stride, int) and stride == 1):
         return sweep(visit, arrays, length)[1]
-    terms = jax.jit(lambda index: _visit_block(visit, count, length, arrays, index, None)[1])
+    terms = jax.jit(lambda index: _visit_block(visit, count, length, 0, arrays, index, None)[1])
     return lax.fori_loop(
         jnp.int32(0),
         jnp.int32((count - 1) // length // stride + 1),
@@ -65,11 +65,13 @@ def _offset(index: jax.Array, count: int, length: int) -> jax.Array:
 
 
 def _visit_block(
-    visit: Visit, count: int, length: int, arrays: Any, index: jax.Array, twins: Any
+    visit: Visit, count: int, length: int, axis: int, arrays: Any, index: jax.Array, twins: Any
 ) -> tuple[Any, Any]:
     offset = _offset(index, count, length)
     blocks = jax.tree.map(
-        lambda array: lax.dynamic_slice_in_dim(array, offset, length, allow_negative_indices=False),
+        lambda array: lax.dynamic_slice_in_dim(
+            array, offset, length, axis, allow_negative_indices=False
+        ),
         arrays,
     )
     if twins is not None:
@@ -88,6 +90,12 @@ def _with_tangent_of(block: jax.Array, twin: jax.Array) -> jax.Array:
 _with_tangent_of.defjvp(lambda primals, tangents: (_with_tangent_of(*primals), tangents[1]))
 
 
-def _stack(array: jax.Array, length: int) -> jax.Array:
-    whole = (len(array) - 1) // length * length
-    return jnp.concatenate([array[:whole], array[-length:]]).reshape(-1, length, *array.shape[1:])
+def _resized(shape: tuple[int, ...], axis: int, size: int) -> list[int]:
+    return [size if place == axis % len(shape) else old for place, old in enumerate(shape)]
+
+
+def _stack(array: jax.Array, length: int, axis: int) -> jax.Array:
+    rows = jnp.moveaxis(array, axis, 0)
+    whole = (len(rows) - 1) // length * length
+    blocks = jnp.concatenate([rows[:whole], rows[-length:]]).reshape(-1, length, *rows.shape[1:])
+    return jnp.moveaxis(blocks, 1, axis % array.ndim + 1)

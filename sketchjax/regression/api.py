@@ -109,7 +109,8 @@ def regress(
         report(estimate.status, "regress", throw=throw, explain=lambda: describe_bad_values(task))
         ridge = np.zeros((), dtype) if task.ridge is None else task.ridge
         fitted = (task.loss, ridge, task.intercept, weights is not None, task.b.ndim - 1, names)
-        return to_caller(Fit(*estimate, *fitted))
+        refined = bool(refine) or (chosen is None and sample_size is None)
+        return to_caller(Fit(*estimate, *fitted, refined))
 
 
 def lstsq(key: chex.PRNGKey, A: Any, b: Any, **options: Any) -> Fit:
@@ -187,16 +188,12 @@ def _build_sketch(key: jax.Array, task: Task, family: Any, size: int, refine: bo
 def _solve(
     key: jax.Array, task: Task, options: Options, refine: bool, sample_size: int | None
 ) -> Estimate:
-    def one_target(b: jax.Array, weights: jax.Array | None, start: Start | None) -> Estimate:
-        single, sketch = task.replace(b=b, weights=weights), options.sketch
+    def one_target(single: Task, start: Start | None) -> Estimate:
+        sketch = options.sketch
         if sample_size is not None:
             sketch = one_pass.importance_sample(key, sample_size, single)
         if refine or sketch is None:
             return fit_exactly(key, single, options.replace(sketch=sketch, start=start))
         return one_pass.fit_sketch(key, single, sketch, options.replace(sketch=None, start=start))
 
-    if task.b.ndim == 1:
-        return one_target(task.b, task.weights, options.start)
-    own_weights = task.weights is not None and task.weights.ndim == 2
-    every_target = jax.vmap(one_target, (1, 1 if own_weights else None, -1), -1)
-    return every_target(task.b, task.weights, options.start)
+    return task.for_each_target(one_target, options.start)

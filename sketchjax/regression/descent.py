@@ -112,6 +112,7 @@ def descend(
         # One more step comes without a pass, and gains about `rate`.
         reached = error * jnp.clip(rate, 1e-3 if quadratic else 0.02, 1) <= goal
         reached |= (stalls >= 3) & (error <= 300 * attainable)
+        reached |= (stalls >= 20) & (error <= eps**0.5)
         settled = jnp.abs(state.chased.gap) <= jnp.maximum(30 * goal * scale, level / 8)
         size = row_sums(jnp.abs(x))
         largest = jnp.maximum(jnp.where(state.restart, 0, state.largest), size)
@@ -121,7 +122,7 @@ def descend(
         remaining = jnp.log(goal / error) / jnp.log(jnp.clip(rate, eps, 0.99))
         due = (remaining > 2 + 2 * design.gram_cost) & (old.age >= min(design.gram_cost // 2, 8))
         reweigh = due & ~converged & ~state.restart
-        direction = _redirect(problem, basis, state, slope, length, reweigh, floor or eps)
+        direction = _redirect(problem, basis, state, slope, length, reweigh, floor or eps**0.75)
         return state._replace(
             direction=direction,
             restart=restart,

@@ -27,6 +27,7 @@ class Fit(HasStatus):
         steps: The iterations of the last stage.
         status: A `Status`; `converged` says whether it is a success.
         loss, ridge, has_intercept, has_weights: What was fitted.
+        refined: False if this is the solution of a sketch, not the optimum.
     """
 
     coef: jax.Array
@@ -42,6 +43,7 @@ class Fit(HasStatus):
     has_weights: bool = static()
     target_axes: int = static()
     names: tuple[str, ...] | None = static()
+    refined: bool = static()
 
     def predict(self, A: Any) -> jax.Array:
         """A @ coef + intercept for new rows, or for one row. A batch of fits needs `vmap`."""

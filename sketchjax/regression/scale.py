@@ -18,6 +18,8 @@ NORMAL_MAD = 0.6744897501960817
 S_LOSS = Tukey(1.54764)
 # The solution follows the scale down, so the scale must not outrun it.
 _LARGEST_DROP = 10
+# Right after a drop the solution lags, and its target would undo the drop.
+_LARGEST_RISE = 1.5
 
 
 class ScaleRule:
@@ -128,10 +130,8 @@ def chase(last: Chase, scale: jax.Array, target: jax.Array) -> tuple[jax.Array, 
     overshot = jnp.sign(gap) * last.gap < 0
     overshot &= (jnp.abs(gap) > 0.5 * jnp.abs(last.gap)) & (stretch > 0) & (stretch < 1)
     # A negative stretch means that the fixed point nearby repels, so move on faster.
-    factor = jnp.where(steady | overshot, jnp.clip(jnp.abs(stretch), 0.05, 100), 1)
-    following = jnp.clip(
-        scale + factor * gap, scale / _LARGEST_DROP, jnp.maximum(target, 2 * scale)
-    )
+    factor = jnp.where(steady | overshot, jnp.clip(jnp.abs(stretch), 0.05, 1e4), 1)
+    following = jnp.clip(scale + factor * gap, scale / _LARGEST_DROP, scale * _LARGEST_RISE)
     return following, Chase(scale, gap, stretch)
 
 

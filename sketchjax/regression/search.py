@@ -97,7 +97,7 @@ def search(key: jax.Array, task: Task, options: Options) -> Found:
     design = task.design().replace(shift=white.shift, gain=white.gain)
     problem = pose(task, design)
     spread = positive_or(problem.mean(jnp.abs(problem.b)), 1)
-    basis = _solver_basis(problem, white.basis, white.kept, spread)
+    basis = solver_basis(problem, white.basis, white.kept, spread)
     rank = white.kept.sum(dtype=jnp.int32)
 
     x, scale = jnp.zeros_like(basis[0]), spread
@@ -135,7 +135,7 @@ def search(key: jax.Array, task: Task, options: Options) -> Found:
     )  # fmt: skip
 
 
-def _solver_basis(
+def solver_basis(
     problem: Problem, basis: jax.Array, kept: jax.Array, scale: jax.Array
 ) -> jax.Array:
     """Whitens the data and the penalty together. Without a penalty, the null space drops out."""
@@ -223,7 +223,7 @@ def _solve_kinked(
     rounded = problem.replace(loss=RoundedCheck(tau))
     # The rounding spans enough rows for a Hessian, and far fewer than the linear program keeps.
     band = band_size(problem.design)
-    factor = min(max(20 * width / count, 0.1), 1) if band is None else band / count / 2
+    factor = min(max(20 * width / count, 0.1), 0.3) if band is None else band / count / 2
     rule: ScaleRule = MedianScale(factor)
     start = _sketched_start(key, rounded, basis, MedianScale(0.25), guess, options)
     if start is not None:

@@ -1,6 +1,7 @@
 """One regression in the caller's units, its checks, and its translation into a `Problem`."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from sketchjax.inputs import Matrix
+from sketchjax.linalg.batching import over_targets
 from sketchjax.linalg.design import Design
 from sketchjax.linalg.whitening import raw_design
 from sketchjax.losses import L1, Loss, Lp, Quantile
@@ -39,6 +41,18 @@ class Task:
     @property
     def estimates_scale(self) -> bool:
         return self.scale is None and not self.loss.scale_free
+
+    def for_each_target(self, solve: Callable[["Task", Any], Any], extra: Any) -> Any:
+        """`solve(task, extra)` for one column of b at a time, joined along a last axis."""
+        if self.b.ndim == 1:
+            return solve(self, extra)
+        own = self.weights if self.weights is not None and self.weights.ndim == 2 else None
+
+        def one(column: Any) -> Any:
+            b, weights, extra = column
+            return solve(self.replace(b=b, weights=self.weights if own is None else weights), extra)
+
+        return over_targets(one, (self.b, own, extra), self.shape)
 
     def design(self) -> Design:
         """The design before standardising, without the rows of weight zero."""
@@ -146,19 +160,21 @@ class RoundedPower(Loss):
     def __init__(self, p: Any) -> None:
         self.p = p
 
-    def _size(self, v: ArrayLike) -> jax.Array:
-        return jnp.hypot(v, jnp.where(self.p < 2, 1, 1e-15).astype(jnp.result_type(v)))
+    def _square(self, v: ArrayLike) -> jax.Array:
+        dtype = jnp.result_type(v)
+        rounding = jnp.where(self.p < 2, 1, 1e-30).astype(dtype)
+        return jnp.minimum(jnp.square(v) + rounding, jnp.finfo(dtype).max)
 
     def __call__(self, r: ArrayLike) -> jax.Array:
-        return self._size(r) ** self.p
+        return self.weight(r) * self._square(r) / self.p
 
     def weight(self, r: ArrayLike) -> jax.Array:
-        return self.p * self._size(r) ** (self.p - 2)
+        # Unlike a power, these two are vectorised on a CPU.
+        return self.p * jnp.exp((self.p / 2 - 1) * jnp.log(self._square(r)))
 
     def psi(self, r: ArrayLike) -> jax.Array:
         return self.weight(r) * r
 
     def curvature(self, r: ArrayLike) -> jax.Array:
-        size = self._size(r)
-        rounded = jnp.where(self.p < 2, 1 / size, 0) ** 2
+        rounded = jnp.where(self.p < 2, 1 / self._square(r), 0)
         return self.weight(r) * (self.p - 1 + (2 - self.p) * rounded)

@@ -1,0 +1,105 @@
+"""`summarize`."""
+
+import functools
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sketchjax.inputs import compute_dtype, numeric
+from sketchjax.precision import host_precision
+from sketchjax.regression.arguments import (
+    MAX_FACTOR_WIDTH,
+    deciding_arrays,
+    describe_bad_values,
+    make_task,
+)
+from sketchjax.regression.covariance import Errors, standard_errors
+from sketchjax.regression.fit import Fit
+from sketchjax.regression.search import Start
+from sketchjax.regression.summary import Summary
+from sketchjax.regression.task import Task
+from sketchjax.status import report
+from sketchjax.tracing import is_traced
+
+
+def summarize(
+    fit: Fit,
+    A: Any,
+    b: Any,
+    *,
+    weights: Any = None,
+    kind: str = "sandwich",
+    clusters: Any = None,
+) -> Summary:
+    """Standard errors and intervals for `fit`, from the data that it was made on.
+
+    The errors are asymptotic and treat the scale as known. L1 and Quantile use Powell's kernel
+    with the Hall-Sheather bandwidth. A coefficient that the data does not identify has a NaN error.
+
+    Args:
+        fit: The result of `regress`.
+        A, b, weights: As they were passed to `regress`.
+        kind: "sandwich" (HC1) allows the noise to differ from row to row. "iid" is Huber's H1,
+            the default of statsmodels' RLM.
+        clusters: One label for each row. The sandwich then allows any dependence within a cluster.
+    """
+    check_request(fit, kind, clusters is not None)
+    fit.check_columns(A)
+    if fit.has_weights and weights is None:
+        raise ValueError("the fit was made with weights; pass the same weights to summarize")
+    A, b = numeric(A, "A"), numeric(b, "b")
+    deciding = deciding_arrays(A, b)
+    with host_precision(*deciding) as to_caller:
+        dtype = compute_dtype(*deciding)
+        task = make_task(A, b, fit.loss, weights, fit.has_intercept, fit.ridge, None, dtype)
+        if fit.coef.shape != (shape := (task.matrix.shape[1], *task.b.shape[1:])):
+            raise ValueError(
+                f"A and b call for coefficients of shape {shape}, not {fit.coef.shape}"
+            )
+        labels, count = (None, 0) if clusters is None else _numbered(clusters, len(task.b))
+        fitted = Start(*(value.astype(dtype) for value in (fit.coef, fit.intercept, fit.scale)))
+        *errors, status = _errors(task, fitted, labels, count, kind)
+        # A problem that the fit has flagged already keeps its NaN results.
+        status = status * np.isfinite(fit.scale) if not is_traced((status, fit)) else status
+        report(status, "summarize", throw=True, explain=lambda: describe_bad_values(task))
+        return Summary(fit, *to_caller(errors), "cluster-robust" if count else kind)
+
+
+def check_request(fit: Fit, kind: str, clustered: bool) -> None:
+    """Raise unless errors of this kind can be computed for `fit`."""
+    if not isinstance(fit, Fit):
+        raise TypeError(f"fit must be the result of regress, got {type(fit).__name__}")
+    if kind not in ("iid", "sandwich"):
+        raise ValueError(f'kind must be "iid" or "sandwich", got {kind!r}')
+    if clustered and kind == "iid":
+        raise ValueError('clusters need kind="sandwich": iid errors assume independent rows')
+    if len(fit.coef) > MAX_FACTOR_WIDTH:
+        raise ValueError(f"summarize takes at most {MAX_FACTOR_WIDTH} columns, got {len(fit.coef)}")
+    if not fit.refined:
+        message = "these errors leave out the sketch's own; fit with refine=True for inference"
+        warnings.warn(message, stacklevel=3)
+
+
+def _numbered(clusters: Any, rows: int) -> tuple[Any, int]:
+    """Each row's cluster as a number, and a bound on those numbers."""
+    clusters = clusters if is_traced(clusters) else np.asarray(clusters)
+    if clusters.shape != (rows,):
+        raise ValueError(f"clusters must have shape ({rows},) to match A, got {clusters.shape}")
+    if is_traced(clusters):
+        return jnp.unique(clusters, return_inverse=True, size=rows)[1], rows
+    if (clusters != clusters).any() or (clusters.dtype == object and None in clusters):
+        raise ValueError("clusters has missing labels")
+    labels, numbers = np.unique(clusters, return_inverse=True)
+    if len(labels) < 2:
+        raise ValueError("clusters must have at least two distinct labels")
+    return numbers.astype(np.int32), len(labels)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _errors(task: Task, fitted: Start, labels: Any, count: int, kind: str) -> Errors:
+    return task.for_each_target(
+        lambda single, fitted: standard_errors(single, fitted, kind, labels, count), fitted
+    )
