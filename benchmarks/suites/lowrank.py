@@ -146,12 +146,11 @@ def _subspace(n, d, rank, target):
     def distances(basis):
         return np.sqrt(np.maximum(lengths - ((A @ np.asarray(basis)) ** 2).sum(1), 1e-12))
 
-    def irls(rounds):
+    def irls(rounds, n_iter):
         weights = lengths**-0.5  # from equal weights it would stay at the outliers' subspace
         for _ in range(rounds):
-            basis = randomized_svd(A * np.sqrt(weights)[:, None], rank, n_iter=1, random_state=0)[
-                2
-            ].T
+            weighted = A * np.sqrt(weights)[:, None]
+            basis = randomized_svd(weighted, rank, n_iter=n_iter, random_state=0)[2].T
             weights = 1 / distances(basis)
         return basis
 
@@ -161,25 +160,29 @@ def _subspace(n, d, rank, target):
         """The cost over that of the planted subspace, less one."""
         return distances(basis).sum(dtype=float) / best - 1
 
-    peer, rounds = _cheapest(irls, error, 1e-3, range(1, 7))
-    label = f"NumPy IRLS with randomized_svd, {rounds} rounds"
-    return Comparison(
-        f"L1 subspace, {n:,}×{d:,} float32, rank {rank}, 15% outlying rows",
-        lambda: sj.robust_subspace(KEY, ours, rank).basis,
-        {label: peer},
-        error,
-        1e-3,
-        {label: target},
-    )
+    peers = {}
+    for n_iter in ("auto", 1):
+        peer, rounds = _cheapest(functools.partial(irls, n_iter=n_iter), error, 1e-3, range(1, 7))
+        peers[f"NumPy IRLS, {rounds} rounds of randomized_svd with n_iter={n_iter}"] = peer
+    # The default goes well past 1.001. With tol² = 0.001 it stops there, as the peers do.
+    for tol in (None, 0.03):
+        yield Comparison(
+            f"L1 subspace, {n:,}×{d:,} float32, rank {rank}, 15% outlying rows, {tol=}",
+            lambda tol=tol: sj.robust_subspace(KEY, ours, rank, tol=tol).basis,
+            peers,
+            error,
+            1e-3,
+            dict.fromkeys(peers, target),
+        )
 
 
 def subspace():
-    yield _subspace(100_000, 500, 10, 5)
+    yield from _subspace(100_000, 500, 10, 5)
 
 
 def subspace_shapes():
-    yield _subspace(1000, 50, 3, 2)
-    yield _subspace(2000, 5000, 5, 2)
+    yield from _subspace(1000, 50, 3, 2)
+    yield from _subspace(2000, 5000, 5, 2)
 
 
 def huber_blocks(n, rank):
@@ -193,20 +196,25 @@ def huber_blocks(n, rank):
 
 
 def blocks():
-    """The `error` column is the Huber cost over the best published one, which is in the name."""
+    """Huber costs beside the published ones. The `error` column is ours over the SVD's."""
     loss = sj.losses.Huber(1.0)
-    for n, rank, published in [(200, 12, 1510), (300, 12, 1297), (400, 14, 1351), (500, 14, 1259)]:
+    # The published selection keeps more columns than the rank that its baselines get.
+    for n, rank, baselines, columns, selection in [
+        (200, 12, (1733, 1966), 12, 1510),
+        (300, 12, (2767, 2679), 20, 1297),
+        (400, 14, (3498, 4086), 30, 1351),
+        (500, 14, (4631, 5851), 40, 1259),
+    ]:
         A = huber_blocks(n, rank)
-        ours = functools.partial(sj.robust_low_rank, KEY, A, rank, loss, scale=1.0)
-        cost, svd_cost = ours().objective, loss(A - sj.svd(KEY, A, rank).reconstruct()).sum()
-        yield Comparison(
-            f"Huber blocks, n = {n}, rank {rank}: cost {cost:.0f}, SVD {svd_cost:.0f}, "
-            f"published {published}",
-            ours,
-            {},
-            lambda fit, svd_cost=svd_cost: fit.objective / svd_cost,
-            1.0,
-        )
+        published = {rank: "SVD {}, Cauchy {}".format(*baselines)}
+        published[columns] = f"{published.get(columns, '')} selection {selection}".strip()
+        for k, figures in published.items():
+            ours = functools.partial(sj.robust_low_rank, KEY, A, k, loss, scale=1.0)
+            plain = loss(A - sj.svd(KEY, A, k).reconstruct()).sum()
+            name = f"Huber blocks, n = {n}, rank {k}: cost {ours().objective:.0f}, SVD {plain:.0f}"
+            yield Comparison(
+                f"{name}; published: {figures}", ours, {}, lambda f, c=plain: f.objective / c, 1.0
+            )
 
 
 CASES = [

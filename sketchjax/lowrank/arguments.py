@@ -8,6 +8,7 @@ import numpy as np
 
 from sketchjax.inputs import Matrix, as_matrix, as_size, numeric
 from sketchjax.losses import Loss
+from sketchjax.lowrank.view import View
 from sketchjax.status import Status
 from sketchjax.tracing import is_traced
 
@@ -30,6 +31,13 @@ def new_rows(A: Any, width: int, dtype: np.dtype) -> Matrix:
     if matrix.shape[1] != width:
         raise ValueError(f"A has {matrix.shape[1]} columns, but the fit has {width}")
     return matrix
+
+
+@jax.jit
+def coordinates(matrix: Matrix, center: jax.Array, basis: jax.Array) -> jax.Array:
+    """(matrix − center) @ basis. The NaN basis of a failed fit adds zero to every gradient."""
+    matrix, center, basis = gated(jnp.isfinite(basis).all(), (matrix, center, basis))
+    return View(matrix, center).times(basis)
 
 
 def as_flag(value: Any, name: str) -> bool:

@@ -14,6 +14,7 @@ from sketchjax.lowrank.entry_setup import cheapest, mismatches, provisional, sta
 from sketchjax.lowrank.factors import fit_rows
 from sketchjax.lowrank.goal import Goal
 from sketchjax.lowrank.tall import gaussian
+from sketchjax.lowrank.triplets import spanning
 from sketchjax.sketches.row_sample import draw
 
 _DRAWS = 20
@@ -36,12 +37,9 @@ def default_size(d: int, rank: int) -> int:
 
 
 def orthogonalised(chosen: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """A basis for the rows of `chosen`, as columns, and `back` with basis = chosen.T @ back."""
-    sizes = jnp.abs(chosen).max(1, keepdims=True)
-    inverse = jnp.where(sizes > 0, 1 / sizes, 0)
-    U, s, Vt = jnp.linalg.svd((chosen * inverse).T, full_matrices=False)
-    live = s > 32 * jnp.finfo(s.dtype).eps * s[0]
-    return U * live, inverse * Vt.T * jnp.where(live, 1 / s, 0)
+    """`spanning` for the rows of `chosen`, with columns of zeros past their rank."""
+    basis, back = spanning(chosen.T)
+    return basis * back.any(0), back
 
 
 def fewest_mismatches(key: jax.Array, columns: Entries, basis: jax.Array, goal: Goal) -> jax.Array:

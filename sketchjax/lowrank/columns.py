@@ -95,19 +95,47 @@ def regressed(
 
 
 def objective(
-    entries: Entries, point: Factors, goal: Goal, level: jax.Array, counting: bool
+    entries: Entries,
+    point: Factors,
+    goal: Goal,
+    level: jax.Array,
+    counting: bool,
+    optimal: tuple[bool, bool] = (True, True),
 ) -> jax.Array:
-    """The weighted loss of a product, in the caller's units."""
+    """The weighted loss of a product in the caller's units. `optimal` marks the fitted factors."""
+    loose, unit = goal.is_loose(level), entries.unit
+    # By the envelope theorem an optimal factor's motion adds nothing, and a loose one's is rough.
+    right, left = (
+        jnp.where(loose & held, lax.stop_gradient(factor), factor)
+        for factor, held in zip(point, optimal, strict=True)
+    )
+    rounded = (loose | (level <= goal.resolution)) & goal.kinked & any(optimal)
+    width = lax.stop_gradient(jnp.maximum(level, goal.for_derivatives(level).resolution))
 
     def cost(r: jax.Array, fit: jax.Array) -> jax.Array:
-        return (
-            entry_setup.mismatches(goal)(r, fit)
-            if counting
-            else goal.objective(r, level, entries.unit)
-        )
+        if counting:
+            return entry_setup.mismatches(goal)(r, fit)
+        if goal.kinked is False:
+            return goal.objective(r, level, unit)
+        return _with_slope_of(goal, r, jnp.where(rounded, width, 0), unit)
 
-    total = entries.row_costs(point.left, point.right, cost).sum() * entries.weight_unit
+    total = entries.row_costs(left, right, cost).sum() * entries.weight_unit
     return jnp.where(goal.is_exact(level), 0, total)
+
+
+@jax.custom_jvp
+def _with_slope_of(goal: Goal, r: jax.Array, width: jax.Array, unit: jax.Array) -> jax.Array:
+    """A kinked loss, whose slope inside `width` is that of the rounded loss that was minimised."""
+    return goal.loss(r * unit)
+
+
+@_with_slope_of.defjvp
+def _rounded_slope_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    (goal, r, width, unit), inside = primals, jnp.abs(primals[1]) < primals[2]
+    edge = jnp.where(inside, jnp.where(r < 0, -width, width), r)
+    slope = goal.loss.psi(edge * unit) * jnp.where(inside, r / jnp.where(inside, edge, 1), 1)
+    value, change = jax.jvp(lambda loss: loss(r * unit), (goal.loss,), (tangents[0].loss,))
+    return value, change + slope * unit * tangents[1]
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
@@ -123,6 +151,8 @@ def _select_columns(
     code = descent.final_status(code, found, goal)
     # Chosen columns may depend on each other. Each still stands for itself.
     coef = found.point.left.at[indices].set(jnp.eye(size, dtype=matrix.dtype))
-    total = objective(problem.entries, found.point._replace(left=coef), goal, found.level, counting)
+    total = objective(
+        problem.entries, found.point._replace(left=coef), goal, found.level, counting, (False, True)
+    )
     scale = goal.reported_scale(found.level, problem.entries.unit)
     return Columns(indices, *arguments.nan_if_failed(code, (coef.T, total, scale)), code)

@@ -7,42 +7,60 @@ from jax import lax
 from sketchjax.lowrank.frobenius import default_sketch
 from sketchjax.lowrank.goal import Goal
 from sketchjax.lowrank.rows import Flat, Rows, safe_sqrt
+from sketchjax.lowrank.tall import orthonormal
 from sketchjax.lowrank.triplets import small_svd
-from sketchjax.sketches import lewis_sample
+from sketchjax.lowrank.view import unit_near
+from sketchjax.sketches.leverage import lewis_step
 from sketchjax.sketches.row_sample import draw
+
+_LEWIS_ROUNDS = 3
 
 
 def default_size(rank: int, d: int) -> int:
     return min(14 * rank, d)
 
 
-def coreset_span(
-    key: jax.Array, rows: Rows, goal: Goal, rank: int, size: int
-) -> tuple[jax.Array, jax.Array]:
-    """An orthonormal d×size basis of the sampled rows, and which of its columns they span."""
-    view, (n, d) = rows.view, rows.view.shape
+def coreset_rows(key: jax.Array, rows: Rows, goal: Goal, rank: int, size: int) -> jax.Array:
+    """`size` rows, each rescaled, that are differentiable once they are drawn."""
+    n, d = rows.view.shape
     if size == d:
-        return jnp.eye(d, dtype=view.dtype), jnp.ones(d, bool)
-    if n <= size:
-        return _span(view.take(jnp.arange(size) % n))
-    fixed, goal = lax.stop_gradient((rows, goal))
+        return jnp.eye(d, dtype=rows.view.dtype)
+    picked = (
+        jnp.arange(size) % n
+        if n <= size
+        else _drawn(key, *lax.stop_gradient((rows, goal)), rank, size)
+    )
+    taken = rows.view.take(picked)
+    return taken / unit_near(jnp.abs(taken).max(1, keepdims=True))
+
+
+def _drawn(key: jax.Array, rows: Rows, goal: Goal, rank: int, size: int) -> jax.Array:
     sketch_key, first_key, second_key = jax.random.split(key, 3)
-
-    # Lewis weights are the row norms of a well-conditioned basis of AR.
-    AR = fixed.view.T.sketched(default_sketch(sketch_key, 4 * rank, d, rank)).T
+    AR = rows.view.T.sketched(default_sketch(sketch_key, 4 * rank, rows.view.shape[1], rank)).T
     p = jnp.clip(getattr(goal.loss, "p", 1.0), 1, 2) if goal.homogeneous else 1.0
-    picked = lewis_sample(first_key, max(rank, size * 2 // 7), AR, p).indices
-    if len(picked) < size:
-        basis, live = _span(fixed.view.take(picked))
-        distances = safe_sqrt(fixed.project(Flat(basis * live, None))[1])
-        level = goal.level(distances.mean(), distances.max())
-        scores = goal.cost(distances + goal.resolution, level)
-        scores *= 1 if rows.weights is None else fixed.weights
-        picked = jnp.concatenate([picked, draw(second_key, size - len(picked), scores).indices])
-    return _span(view.take(picked))
+    first = draw(first_key, max(rank, size * 2 // 7), _conditioned_norms(AR, p)).indices
+    if len(first) == size:
+        return first
+    distances = safe_sqrt(rows.project(Flat(orthonormal(rows.view.take(first).T), None))[1])
+    level = goal.level(distances.mean(), distances.max())
+    scores = goal.cost(distances + goal.resolution, level)
+    scores *= 1 if rows.weights is None else rows.weights
+    return jnp.concatenate([first, draw(second_key, size - len(first), scores).indices])
 
 
-def _span(rows: jax.Array) -> tuple[jax.Array, jax.Array]:
-    sizes = lax.stop_gradient(jnp.abs(rows).max(1, keepdims=True))
-    _, s, V = small_svd(rows / jnp.where(sizes > 0, sizes, 1))
+def _conditioned_norms(AR: jax.Array, p: jax.Array | float) -> jax.Array:
+    """Rough ℓp Lewis weights, which are the row norms of a well-conditioned basis of AR."""
+
+    def improve(_: int, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        weights, row_scale = state
+        leverage = (orthonormal(AR * row_scale[:, None]) ** 2).sum(1)
+        return lewis_step(weights, leverage + jnp.finfo(AR.dtype).eps, jnp.asarray(p))
+
+    ones = jnp.ones(len(AR), AR.dtype)
+    return lax.fori_loop(0, _LEWIS_ROUNDS, improve, (ones, ones))[0]
+
+
+def moving_span(rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A differentiable orthonormal basis for `rows`, and which of its columns they span."""
+    _, s, V = small_svd(rows)
     return V, s > 16 * jnp.finfo(s.dtype).eps * s[0]

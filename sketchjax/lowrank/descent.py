@@ -9,7 +9,7 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 
 from sketchjax.lowrank.arguments import status_of
-from sketchjax.lowrank.goal import Goal, spread_of
+from sketchjax.lowrank.goal import Goal, rough_spread, spread_of
 from sketchjax.status import Status
 from sketchjax.tracing import select, when
 
@@ -67,19 +67,25 @@ class _State(NamedTuple):
     gain: jax.Array
 
 
-def descend(problem: Problem, goal: Goal, start: Any, first_share: Any) -> Solution:
+def descend(
+    problem: Problem, goal: Goal, start: Any, first_share: Any, rough: bool = False
+) -> Solution:
     """Iterate from `start` to a stationary point, and the level to its fixed point.
 
-    The level starts at `first_share` times the spread of the residuals, and follows them down. Whenever
-    they stop falling the share halves, until the level is the goal's own. A wide level smooths
-    away poor local optima, and reweighting converges fastest when level and residuals are alike.
+    The level starts at `first_share` times the spread of the residuals, and follows them down.
+    Whenever they stop falling the share halves, until the level is the goal's own. A wide level
+    smooths away poor local optima, and reweighting is fastest when level and residuals are alike.
+    `rough` replaces the median by a cheaper spread.
     """
     eps = jnp.finfo(goal.typical.dtype).eps
 
     def advance(state: _State) -> _State:
         last = state.solution
         r, weights, informative, cache = problem.residuals(state.trial)
-        spread = guide = spread_of(r, weights, jnp.maximum(last.spread, goal.resolution))
+        if rough:
+            spread = guide = rough_spread(r, weights, goal.resolution)
+        else:
+            spread = guide = spread_of(r, weights, jnp.maximum(last.spread, goal.resolution))
         mass = jnp.ones_like(r) if weights is None else weights
         if informative is not None:
             # Where most of the data is zero, a zero fit must not pass for an exact one.

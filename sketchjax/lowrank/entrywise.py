@@ -114,7 +114,7 @@ def robust_low_rank(
       method: the start. `"sketch"` uses p-stable sketches. `"columns"` uses `rank` columns of A,
         found by column selection. `"enumerate"` guesses a sketch of the left factor, for `L1` and
         `Lp` with p < 2; it takes rank 1 up to 1,665 entries and rank 2 up to 2,743. None refines
-        the SVD of the clipped matrix, and other clips too if the errors fill a row or a column.
+        SVDs of the clipped matrix, up to five of them, and keeps the best.
       scale: s. None makes it median|residual|/0.67449. L0, L1, L2, Lp and Quantile have none.
       refine: False returns the start, which with no `method` is the one that suits the loss.
       init: an earlier result to refine, in place of a start.
@@ -229,21 +229,28 @@ def _robust_low_rank(
     else:
         if init is not None:
             right, left = (jnp.nan_to_num(a).astype(entries.dtype) for a in lax.stop_gradient(init))
-            found = descent.descend(
-                fixed, fixed_goal, _swapped(Factors(right, left / unit), flip), 0
-            )
-        elif method is None or counting:
+            start = _swapped(Factors(right, left / unit), flip)
+        if init is None and (method is None or counting):
             found = best_local_optimum(key, fixed, fixed_goal, rank)
         else:
-            found = descent.descend(fixed, fixed_goal, balanced(start), 1)
+            found = descent.descend(fixed, fixed_goal, balanced(start), 1 if init is None else 0)
+            found = found._replace(point=balanced(found.point))
         code = descent.final_status(code, found, goal)
         problem, goal = arguments.gated(code < int(Status.NONFINITE), (problem, goal))
-        point, level = stationary.with_level(problem, goal, balanced(found.point), found.level)
+        point, level = stationary.with_level(problem, goal, found.point, found.level)
         if counting and init is None:
             costs = [objective(fixed.entries, p, goal, level, True) for p in (point, start)]
             point = select(costs[0] <= costs[1], point, start)
 
-    total = objective(problem.entries, point, goal, level, counting)
+    solved_right = (method == "columns") != flip
+    optimal = (
+        (True, True)
+        if refine
+        else (False, False)
+        if method == "sketch"
+        else (solved_right, not solved_right)
+    )
+    total = objective(problem.entries, point, goal, level, counting, optimal)
     left, right = _principal(_swapped(point, flip), None if init is None else init.right)
     threshold = _OUTLIER_SPREADS * lax.stop_gradient(found.spread) * unit
     arrays = left * unit, right, total, goal.reported_scale(level, unit), threshold
@@ -253,7 +260,7 @@ def _robust_low_rank(
 
 def _principal(point: Factors, like: jax.Array | None) -> tuple[jax.Array, jax.Array]:
     """`left` and `right` of the result: the SVD of the product, differentiably."""
-    basis = spanning(point.right)
+    basis = spanning(point.right)[0]
     left = dot(point.left, transposed_dot(point.right, basis))
     turn = small_svd(left).V
     turn *= stable_signs(lax.stop_gradient(dot(basis, turn)), like)

@@ -13,9 +13,13 @@ from sketchjax.linalg.dense import dot, transposed_dot
 from sketchjax.lowrank.descent import Move, Residuals
 from sketchjax.lowrank.entries import Block, Entries, Sample
 from sketchjax.lowrank.goal import Goal
+from sketchjax.lowrank.tall import orthonormal, tall_svd
 from sketchjax.tracing import pytree
 
 _WARM_STEPS = 12
+# Until it is settled which residuals lie on a kink, the Hessian may be singular. Derivatives then
+# give the other residuals this share of their weight as curvature.
+_LOOSE_CURVATURE = 0.2
 
 
 class Factors(NamedTuple):
@@ -111,7 +115,15 @@ class Factorisation:
         right, lift = self._right(point), _pairs if which else jnp.asarray
 
         def visit(block: Block, left: jax.Array) -> tuple[Any, jax.Array]:
-            terms = _quadratic(block, dot(left, right.T), goal, level)[which]
+            fit = dot(left, right.T)
+            terms = _quadratic(block, fit, goal, level)[which]
+            if not which and goal.kinked is not False:
+                r = block.values - fit
+                still = lax.stop_gradient(r)
+                extra = lax.stop_gradient(goal.weight(still, level)) * (jnp.abs(still) > level)
+                terms += block.weighted(
+                    _LOOSE_CURVATURE * extra * goal.is_loose(level) * (r - still)
+                )
             sums = transposed_dot(terms, lift(left) * block.fresh) if self.basis is None else None
             return sums, dot(terms, lift(right))
 
@@ -156,7 +168,7 @@ def fit_rows(
             (sizes > 0).sum(1, keepdims=True), 1
         ).astype(sizes.dtype)
 
-        def advance(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        def advance(state: tuple) -> tuple:
             coef, wide, done, count = state
             fit = dot(coef, basis.T)
             now = jnp.maximum(level, jnp.where(goal.robust, wide, 0))
@@ -198,7 +210,7 @@ def fit_rows(
 
 def balanced(point: Factors) -> Factors:
     """The same product with an orthonormal right factor, and orthogonal columns on the left."""
-    basis, triangle = jnp.linalg.qr(point.right)
-    left = dot(point.left, triangle.T)
-    turn = jnp.linalg.svd(jnp.linalg.qr(left, mode="r"))[2].T
+    basis = orthonormal(point.right)
+    left = dot(point.left, transposed_dot(point.right, basis))
+    turn = tall_svd(left)[2]
     return Factors(dot(basis, turn), dot(left, turn))

@@ -109,7 +109,7 @@ def iterate(
     width: int,
     sketch: Sketch | None,
     known: jax.Array | None,
-    tol: jax.Array,
+    tol: jax.Array | float,
     passes: tuple[int, int],
 ) -> Outcome:
     """Subspace iteration from the sketch's subspace, for a number of passes in the range given."""

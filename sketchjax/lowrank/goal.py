@@ -8,6 +8,7 @@ One number, the level, stands for whatever the loss needs:
 - for the other powers it only keeps the numbers in range.
 """
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -24,6 +25,8 @@ from sketchjax.tracing import pytree, static
 
 _NORMAL_MEDIAN = 0.6744897501960817
 _MAX_STEPS = 2000
+_ROUNDING_ERRORS = 128
+_SETTLING_TOL = 1e-6
 _AT_MOST_QUADRATIC = (losses.L1, losses.L2, losses.Quantile, losses.Huber, losses.L1L2)
 _AT_MOST_QUADRATIC += (losses.Fair, losses.Tukey, losses.Cauchy)  # type: ignore[assignment]
 
@@ -168,6 +171,15 @@ class Goal:
         scale = level if self.scale is None else self.scale
         return self.loss(r / scale) * (scale * unit) * (scale * unit)
 
+    def for_derivatives(self, level: jax.Array) -> "Goal":
+        """At an exact fit, every residual that is a rounding error must count as zero."""
+        factor = jnp.where(level <= self.resolution, _ROUNDING_ERRORS, 1).astype(level.dtype)
+        return dataclasses.replace(self, resolution=factor * self.resolution)
+
+    def is_loose(self, level: jax.Array) -> jax.Array:
+        """Whether a fit may have stopped before it settled which residuals lie on the kink."""
+        return (self.tol > _SETTLING_TOL) & (level > self.resolution) & self.kinked
+
     def is_exact(self, level: jax.Array) -> jax.Array:
         """Whether the estimated scale has fallen to zero."""
         return (level <= self.resolution) & self.estimates_scale
@@ -186,6 +198,11 @@ def _is_kinked(loss: Loss, scale: Any) -> Any:
     if isinstance(loss, losses.L1 | losses.Quantile):
         return True
     return lax.stop_gradient(loss.weight(jnp.float32(1)) > 1.001 * loss.weight(jnp.float32(16)))
+
+
+def rough_spread(residuals: jax.Array, weights: jax.Array | None, floor: jax.Array) -> jax.Array:
+    """The geometric mean of |r| + floor along the last axis: robust enough to compare starts."""
+    return jnp.exp(jnp.average(jnp.log(jnp.abs(residuals) + floor), -1, weights))
 
 
 def spread_of(residuals: jax.Array, weights: jax.Array | None, guess: jax.Array) -> jax.Array:

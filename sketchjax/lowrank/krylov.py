@@ -27,7 +27,7 @@ def solve_symmetric(
         direction = precondition(residual)
         first = (residual * direction).sum(0)
 
-        def step(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        def step(state: tuple) -> tuple:
             x, residual, direction, energy, active, count = state
             image = operator(direction)
             curvature = (direction * image).sum(0)

@@ -1,81 +1,99 @@
-"""The default entrywise solver: refine one start, and others only if its errors show structure."""
+"""The default entrywise solver: the best local optimum from a few starts.
+
+Each start is the SVD of a clipped matrix. Clipping hides gross errors, but also large entries that
+deserve a component of their own, so several clips are tried. A restart keeps the strongest
+components of the best fit so far, and clips what they leave over. That frees components which a
+block of errors has captured.
+"""
+
+import dataclasses
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from sketchjax.linalg.dense import dot, transposed_dot
-from sketchjax.lowrank import power
 from sketchjax.lowrank.descent import Solution, descend
 from sketchjax.lowrank.entries import Block, Entries
 from sketchjax.lowrank.entry_setup import equality_margin
-from sketchjax.lowrank.factors import Factorisation, Factors
+from sketchjax.lowrank.factors import Factorisation, Factors, balanced
 from sketchjax.lowrank.goal import Goal
+from sketchjax.lowrank.power import basis_width
 from sketchjax.lowrank.tall import gaussian, orthonormal, tall_svd
 from sketchjax.tracing import select
 
-# Each start is the SVD of the matrix clipped at this many times its typical entry.
-_CLIPS = (2.0, jnp.inf, 30.0, 1000.0)
+# The clip of each start, in typical entries. Zero marks a restart.
+_CLIPS = (2.0, 0.0, jnp.inf, 30.0, 0.0)
 _POWER_STEPS = 3
 _GROSS = 5
 
 
 def best_local_optimum(key: jax.Array, problem: Factorisation, goal: Goal, rank: int) -> Solution:
-    """Clipping hides gross errors, but also large entries that deserve a component of their own."""
-    clips = jnp.asarray(_CLIPS, problem.entries.dtype) * goal.typical
+    """The cheapest refined start, with a `balanced` point.
+
+    The search ends early if the gross errors are scattered. That spares the time, and keeps a few
+    huge errors from taking a component, although that would lower the cost.
+    """
+    entries = problem.entries
+    clips = jnp.asarray(_CLIPS, entries.dtype) * goal.typical
+    kept = jnp.asarray([0, rank // 2, 0, 0, rank - 1])
 
     def cost(found: Solution, level: jax.Array) -> jax.Array:
         right, left = found.point
         level = goal.typical if goal.homogeneous else level
-        return problem.entries.row_costs(left, right, lambda r, _: goal.cost(r, level)).sum()
+        return entries.row_costs(left, right, lambda r, _: goal.cost(r, level)).sum()
 
-    def attempt(
-        state: tuple[Solution, jax.Array, jax.Array],
-    ) -> tuple[Solution, jax.Array, jax.Array]:
+    def attempt(state: tuple) -> tuple:
         best, turn, _ = state
-        clip = jnp.where(goal.robust, clips[turn], jnp.inf)
-        start, clipped = _clipped_svd(jax.random.fold_in(key, turn), problem.entries, clip, rank)
-        found = descend(problem, goal, start, 1)
-        level = jnp.minimum(best.level, found.level)
-        better = (turn == 0) | lax.cond(
-            turn == 0, lambda: jnp.asarray(True), lambda: cost(found, level) < cost(best, level)
-        )
-        first_is_enough = (turn == 0) & (
-            ~jnp.asarray(goal.robust) | _scattered(problem.entries, found, goal)
-        )
-        # A clip that touches no entry repeats the plain SVD, and so do all higher ones.
-        finished = first_is_enough | (turn == len(_CLIPS) - 1) | (~clipped & (turn != 1))
-        return select(better, found, best), turn + 1, finished
+        clip = jnp.where(clips[turn] > 0, clips[turn], 2 * best.spread + 1e3 * goal.resolution)
+        base = best.point._replace(left=best.point.left * (jnp.arange(rank) < kept[turn]))
+        clip = jnp.where(goal.robust, clip, jnp.inf)
+        start, clipped = _clipped_svd(jax.random.fold_in(key, turn), entries, base, clip)
+        # A clip that touches no entry would repeat the plain SVD.
+        steps = jnp.where((turn == 3) & ~clipped, 0, goal.max_steps)
+        found = descend(problem, dataclasses.replace(goal, max_steps=steps), start, 1)
+        found = found._replace(point=balanced(found.point))
 
-    zeros = Factors(*(jnp.zeros((size, rank), clips.dtype) for size in problem.entries.shape[::-1]))
+        def cheaper() -> jax.Array:
+            level = jnp.minimum(best.level, found.level)
+            return (steps > 0) & (cost(found, level) < (1 - goal.tol**2) * cost(best, level))
+
+        best = select(lax.cond(turn == 0, lambda: jnp.asarray(True), cheaper), found, best)
+        enough = _scattered(entries, best, goal) & (
+            (turn > 0) | (best.spread <= 100 * goal.resolution)
+        )
+        return best, turn + 1, enough | ~jnp.asarray(goal.robust) | (turn == len(_CLIPS) - 1)
+
+    zeros = Factors(*(jnp.zeros((size, rank), entries.dtype) for size in entries.shape[::-1]))
     blank = Solution(zeros, goal.typical, goal.typical, jnp.int32(0), jnp.asarray(False))
     return lax.while_loop(lambda s: ~s[2], attempt, (blank, jnp.int32(0), jnp.asarray(False)))[0]
 
 
 def _clipped_svd(
-    key: jax.Array, entries: Entries, clip: jax.Array, rank: int
+    key: jax.Array, entries: Entries, base: Factors, clip: jax.Array
 ) -> tuple[Factors, jax.Array]:
-    """The factors, and whether any entry was clipped."""
-    width = power.basis_width(rank, min(entries.shape))
+    """The leading factors of base + clipped(entries − base), and whether anything was clipped."""
+    (n, d), rank = entries.shape, base.left.shape[1]
+    width = basis_width(rank, min(n, d))
 
-    def advance(_: int, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def advance(_: int, state: tuple) -> tuple:
         basis = state[0]
 
-        def visit(block: Block) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
+        def visit(block: Block, left: jax.Array) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
+            fit = dot(left, base.right.T)
+            r = block.values - fit
+            r = r if block.weights is None else jnp.where(block.weights > 0, r, 0)
             # Clipped entries keep their order, so that the larger of two spikes comes first.
-            excess = jnp.maximum(jnp.abs(block.values) / clip, 1)
-            values = block.values / excess * jnp.where(excess > 1, 1.1 - 0.1 * lax.rsqrt(excess), 1)
+            excess = jnp.maximum(jnp.abs(r) / clip, 1)
+            values = fit + r / excess * jnp.where(excess > 1, 1.1 - 0.1 * lax.rsqrt(excess), 1)
             Y = dot(values, basis)
-            return (
-                transposed_dot(values, Y * block.fresh),
-                (excess > 1).any().astype(jnp.int32),
-            ), Y
+            return (transposed_dot(values, Y * block.fresh), (excess - 1).sum()), Y
 
-        (pulled, count), Y = entries.fold(visit, extra=0)
-        return orthonormal(pulled), basis, Y, count > 0
+        (pulled, excess), Y = entries.fold(visit, base.left, extra=0)
+        return orthonormal(pulled), basis, Y, excess > 0
 
-    start = gaussian(key, entries.shape[1], width, entries.dtype)
-    blank = start, start, jnp.zeros((entries.shape[0], width), entries.dtype), jnp.asarray(False)
+    start = gaussian(key, d, width, entries.dtype)
+    blank = start, start, jnp.zeros((n, width), entries.dtype), jnp.asarray(False)
     _, basis, Y, clipped = lax.fori_loop(0, _POWER_STEPS, advance, blank)
     turn = tall_svd(Y)[2][:, :rank]
     return Factors(dot(basis, turn), dot(Y, turn)), clipped

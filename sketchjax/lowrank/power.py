@@ -86,7 +86,8 @@ def within_tolerance(
     outside = V - dot(basis, transposed_dot(basis, V))
     leak, gap = (outside**2).sum(0), 1 - ratio
     leaked = jnp.minimum(rest * leak, 1.5 * (dot(sketched, outside) ** 2).sum(0))
+    rounding = (16 * jnp.finfo(V.dtype).eps * step.s[0]) ** 2
+    leaked *= leak * energy > 4 * rounding
     missed = 2 * leaked / (gap + jnp.sqrt(gap**2 + 4 * leak) + jnp.finfo(V.dtype).tiny)
     error = ((sketched - dot(dot(sketched, V), V.T)) ** 2).sum()
-    rounding = rank * (16 * jnp.finfo(V.dtype).eps * step.s[0]) ** 2
-    return _SAFETY * missed.sum() <= 2 * tol * error + rounding
+    return _SAFETY * missed.sum() <= 2 * tol * error + rank * rounding

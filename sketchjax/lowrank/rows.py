@@ -169,7 +169,7 @@ def _with_ones(Y: jax.Array, point: Flat) -> jax.Array:
 
 
 def _packed(flat: Flat) -> jax.Array:
-    return flat.basis if flat.offset is None else jnp.column_stack(flat)
+    return flat.basis if flat.offset is None else jnp.column_stack([flat.basis, flat.offset])
 
 
 def _unpacked(packed: jax.Array, like: Flat) -> Flat:

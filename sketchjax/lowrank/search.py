@@ -10,15 +10,14 @@ from sketchjax.linalg.dense import Dense, dot, transposed_dot
 from sketchjax.losses import Lp
 from sketchjax.lowrank import relaxation
 from sketchjax.lowrank.descent import descend
-from sketchjax.lowrank.goal import Goal
-from sketchjax.lowrank.tall import orthonormal, tall_svd
+from sketchjax.lowrank.goal import Goal, rough_spread
 from sketchjax.lowrank.rows import Flat, Rows, safe_sqrt
+from sketchjax.lowrank.tall import gaussian, orthonormal, tall_svd
 from sketchjax.lowrank.view import View
-from sketchjax.sketches.row_sample import draw
 from sketchjax.tracing import when
 
-_STEPS = 12
-_SCORING_WORK = 2 * 10**7
+# In few dimensions the cost has many shallow local minima, and many starts are cheap.
+_SCORING_WORK = 2 * 10**6
 
 
 def search(key: jax.Array, rows: Rows, goal: Goal, rank: int, center: bool) -> Flat:
@@ -27,7 +26,7 @@ def search(key: jax.Array, rows: Rows, goal: Goal, rank: int, center: bool) -> F
     assert weights is not None
     subset_key, rounding_key = jax.random.split(key)
     draws = min(max(_SCORING_WORK // (points.size * rank), 4), 1024)
-    kept = min(max(draws // 16, 4), 24)
+    kept = min(max(draws // 16, 2), 24)
 
     subsets = _through_subsets(subset_key, points, weights, rank, center, draws)
     if isinstance(goal.loss, Lp) and rank < points.shape[1]:
@@ -37,11 +36,11 @@ def search(key: jax.Array, rows: Rows, goal: Goal, rank: int, center: bool) -> F
     starts = jax.tree.map(
         lambda drawn, principal: jnp.concatenate([principal, drawn[best]]),
         subsets,
-        _principal(points, weights, rank, center),
+        _principal(key, points, weights, rank, center),
     )
-    short = dataclasses.replace(goal, max_steps=jnp.int32(_STEPS))
+    short = dataclasses.replace(goal, max_steps=jnp.int32(5 + kept // 2))
     share = jnp.where(goal.homogeneous, 0, 0.5)
-    found = jax.vmap(lambda start: descend(rows, short, start, share).point)(starts)
+    found = jax.vmap(lambda start: descend(rows, short, start, share, rough=True).point)(starts)
     winner = jnp.argmin(_costs(rows, goal, found))
     return graded(rows, jax.tree.map(lambda leaf: leaf[winner], found))
 
@@ -54,33 +53,34 @@ def graded(rows: Rows, flat: Flat) -> Flat:
 def _costs(rows: Rows, goal: Goal, flats: Flat) -> jax.Array:
     """The cost of each flat, all at the scale of the tightest."""
     distances = jax.vmap(lambda flat: safe_sqrt(rows.project(flat)[1]))(flats)
-    logs = jnp.log(distances + goal.resolution)
-    spread = jnp.exp(jnp.nanmin(jnp.average(logs, 1, rows.weights)))
+    spread = jnp.nanmin(rough_spread(distances, rows.weights, goal.resolution))
     level = goal.level(spread, jnp.nanmin(distances.max(1)))
-    costs = (goal.cost(distances, level) * rows.weights).sum(1)
+    costs = jnp.average(goal.cost(distances, level), 1, rows.weights)
     return jnp.where(jnp.isnan(costs), jnp.inf, costs)
 
 
 def _through_subsets(
     key: jax.Array, points: jax.Array, weights: jax.Array, rank: int, center: bool, count: int
 ) -> Flat:
-    draw_key, order_key = jax.random.split(key)
-    picks = draw(draw_key, count * (rank + center), weights).indices
-    subsets = points[jax.random.permutation(order_key, picks)].reshape(count, rank + center, -1)
+    ends = jnp.cumsum(weights)
+    noise = gaussian(key, count * (rank + center), 1, points.dtype).reshape(count, -1)
+    subsets = points[jnp.searchsorted(ends[:-1], jax.scipy.special.ndtr(noise) * ends[-1])]
     if not center:
         return Flat(subsets.mT, None)
     return Flat((subsets[:, 1:] - subsets[:, :1]).mT, subsets[:, 0])
 
 
-def _principal(points: jax.Array, weights: jax.Array, rank: int, center: bool) -> Flat:
+def _principal(
+    key: jax.Array, points: jax.Array, weights: jax.Array, rank: int, center: bool
+) -> Flat:
     """The principal axes of the points, and those of their directions."""
-    lengths = (points**2).sum(1)
+    lengths, start = (points**2).sum(1), gaussian(key, points.shape[1], rank, points.dtype)
 
     def axes(weights: jax.Array) -> Flat:
         offset = jnp.average(points, 0, weights) if center else None
         moved = points if offset is None else points - offset
-        vectors = jnp.linalg.eigh(transposed_dot(moved * weights[:, None], moved))[1]
-        return Flat(vectors[:, ::-1][:, :rank], offset)
+        gram = transposed_dot(moved * weights[:, None], moved)
+        return Flat(lax.fori_loop(0, 6, lambda _, V: orthonormal(dot(gram, V)), start), offset)
 
     floor = jnp.finfo(points.dtype).eps ** 2 * lengths.max() + jnp.finfo(points.dtype).tiny ** 0.5
     inverse = jnp.where(lengths > floor, 1 / lengths, 1 / (lengths.max() + floor))

@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.linalg import solve_triangular
 
 from sketchjax.linalg.dense import dot, transposed_dot
 from sketchjax.lowrank.entries import Entries
@@ -53,8 +52,8 @@ def _trial(key: jax.Array, entries: Entries, goal: Goal, rank: int) -> Factors:
     table = Stable(key, inner + outer, n + d, stable_index(goal)).todense(entries.dtype).T
     S, T1, R, T2 = table[:n, :inner], table[:n, inner:], table[n:, :inner], table[n:, inner:]
     # Only the spans of AR and SA matter. Orthonormal bases keep the heavy tails in range.
-    column_span = spanning(entries.times(R))
-    row_span = spanning(entries.transposed_times(S))
+    column_span = spanning(entries.times(R))[0]
+    row_span = spanning(entries.transposed_times(S))[0]
     left, left_dual = _regressor(column_span, T1)
     right, right_dual = _regressor(row_span, T2)
     U, s, V = small_svd(transposed_dot(left_dual, entries.times(right_dual)), rank)
@@ -65,5 +64,5 @@ def _regressor(span: jax.Array, T: jax.Array) -> tuple[jax.Array, jax.Array]:
     """A basis of `span` that T.T makes orthonormal, and the matrix that regresses onto it."""
     if T.shape[1] >= len(T):
         return span, span
-    Q, triangle = jnp.linalg.qr(transposed_dot(T, span))
-    return solve_triangular(triangle, span.T, trans=1).T, dot(T, Q)
+    basis, back = spanning(transposed_dot(T, span))
+    return dot(span, back), dot(T, basis)

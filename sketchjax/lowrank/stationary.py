@@ -15,7 +15,9 @@ from sketchjax.lowrank.krylov import solve_symmetric
 
 def at_level(problem: Problem, goal: Goal, point: Any, level: jax.Array) -> Any:
     """A constant stationary `point`, as a differentiable function of the other arguments."""
-    return attach_derivative(_gradient, _solve_hessian, point, (problem, goal, level))
+    goal = goal.for_derivatives(level)
+    data = problem, goal, jnp.where(level > goal.resolution, level, goal.resolution)
+    return attach_derivative(_gradient, _solve_hessian, point, data)
 
 
 def with_level(problem: Problem, goal: Goal, point: Any, level: jax.Array) -> tuple[Any, jax.Array]:
@@ -23,7 +25,10 @@ def with_level(problem: Problem, goal: Goal, point: Any, level: jax.Array) -> tu
     if goal.scale is not None:
         level = goal.level(level, level)
         return at_level(problem, goal, point, level), level
-    return attach_derivative(_equations, _solve_bordered, (point, level), (problem, goal))
+    goal = goal.for_derivatives(level)
+    root = point, jnp.maximum(level, goal.resolution)
+    point, moving = attach_derivative(_equations, _solve_bordered, root, (problem, goal))
+    return point, jnp.where(level < goal.resolution, level, moving)
 
 
 def _gradient(point: Any, data: tuple[Problem, Goal, jax.Array]) -> Any:

@@ -13,10 +13,10 @@ from sketchjax.linalg.dense import Dense, dot, transposed_dot
 from sketchjax.linalg.selection import weighted_median
 from sketchjax.losses import L0, L1, Loss
 from sketchjax.lowrank import arguments, descent, search, stationary
-from sketchjax.lowrank.coreset import coreset_span, default_size
+from sketchjax.lowrank.coreset import coreset_rows, default_size, moving_span
 from sketchjax.lowrank.goal import Goal, Options
-from sketchjax.lowrank.tall import orthonormal
 from sketchjax.lowrank.rows import Flat, Rows, safe_sqrt
+from sketchjax.lowrank.tall import orthonormal
 from sketchjax.lowrank.triplets import small_svd, spanning, stable_signs
 from sketchjax.lowrank.view import View, unit_near
 from sketchjax.sketches import uniform_sample
@@ -47,7 +47,7 @@ class Subspace(HasStatus):
 
     def transform(self, A: Any) -> jax.Array:
         """The coordinates (A − center) @ basis of new rows."""
-        return View(self._rows(A), self.center).times(self.basis)
+        return arguments.coordinates(self._rows(A), self.center, self.basis)
 
     def distance(self, A: Any) -> jax.Array:
         """The distance of each new row to the subspace."""
@@ -114,7 +114,7 @@ def robust_subspace(
             )
         if not refine:
             raise ValueError("init is a start for refinement, so it needs refine=True")
-        start = Flat(init.basis, init.center)
+        start = init.basis, init.center
     result = _robust_subspace(key, matrix, options, start, rank, center, refine)
     report(result.status_code, "robust_subspace", throw=throw)
     return result
@@ -177,8 +177,8 @@ def _prepared(view: View, options: Options) -> tuple[Rows, Goal, jax.Array]:
     logs = jnp.log(jnp.where(lengths > 0, lengths, 1))
     typical = jnp.exp(logs.sum() / jnp.maximum((lengths > 0).sum(), 1).astype(logs.dtype))
     offset = 0.0 if view.center is None else jnp.linalg.norm(view.center / view.unit)
-    rounding = 1e-3 if view.dtype == jnp.float32 else 1e-5
-    return rows, Goal.of(options, view.unit, typical, rounding, offset=offset), lengths  # type: ignore[arg-type]
+    rounding, kinked_tol = (1e-3, 1e-3) if view.dtype == jnp.float32 else (1e-5, 0.0)
+    return rows, Goal.of(options, view.unit, typical, rounding, kinked_tol, offset), lengths
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
@@ -189,7 +189,9 @@ def _weak_coreset(
     code = arguments.status_of(options.invalid(), (~finite, Status.NONFINITE))
     matrix = arguments.gated(code == 0, matrix)
     rows, goal, _ = _prepared(View(matrix, None, unit), options)
-    return arguments.nan_if_failed(code, coreset_span(key, rows, goal, rank, size)[0]), code
+    return arguments.nan_if_failed(
+        code, moving_span(coreset_rows(key, rows, goal, rank, size))[0]
+    ), code
 
 
 def _sampled(key: jax.Array, rows: Rows, goal: Goal, lengths: jax.Array, count: int) -> Rows:
@@ -211,7 +213,7 @@ def _robust_subspace(
     key: jax.Array,
     matrix: Matrix,
     options: Options,
-    init: Flat | None,
+    init: tuple[jax.Array, jax.Array] | None,
     rank: int,
     center: bool,
     refine: bool,
@@ -224,22 +226,27 @@ def _robust_subspace(
     pivot = _medoid(pivot_key, View(matrix, None, unit)) if center else None
     rows, goal, lengths = _prepared(View(matrix, pivot, unit), options)
     fixed, fixed_goal = lax.stop_gradient((rows, goal))
-    size, count = default_size(rank, d), max(1024, 100 * rank)
+    size = default_size(rank, d)
+    count = max(128 * rank, min(2**16 // size, 8192))
 
     problem, span = rows, None
     if init is not None:
         basis, offset = (jnp.nan_to_num(a).astype(matrix.dtype) for a in lax.stop_gradient(init))
-        offset = (offset - fixed.view.center) / unit if center else None
-        start = Flat(orthonormal(basis), offset)
+        moved = None if fixed.view.center is None else (offset - fixed.view.center) / unit
+        start = Flat(orthonormal(basis), moved)
     elif refine and count < n and count * d <= matrix.values.size:
         # Refinement reads every row, so its start can come from a sample.
         sample = _sampled(sample_key, fixed, fixed_goal, lengths, count)
-        wide = coreset_span(coreset_key, sample, fixed_goal, rank, size)[0]
-        found = search.search(search_key, search.in_span(sample, wide), fixed_goal, rank, center)
-        start = _lifted(wide, found)
+        wide = orthonormal(coreset_rows(coreset_key, sample, fixed_goal, rank, size).T)
+        inside = search.in_span(sample, wide)
+        start = _lifted(wide, search.search(search_key, inside, fixed_goal, rank, center))
     else:
-        wide, live = coreset_span(coreset_key, fixed if refine else rows, goal, rank, size)
-        wide = lax.stop_gradient(wide) if refine else wide * (live | (jnp.arange(size) < rank))
+        coreset = coreset_rows(coreset_key, fixed if refine else rows, goal, rank, size)
+        if refine or size == d:
+            wide = orthonormal(coreset.T)
+        else:
+            wide, live = moving_span(coreset)
+            wide *= live | (jnp.arange(size) < rank)
         inside = search.in_span(rows, wide)
         sample = _sampled(sample_key, lax.stop_gradient(inside), fixed_goal, lengths, count)
         start = search.search(search_key, sample, fixed_goal, rank, center)
@@ -254,27 +261,27 @@ def _robust_subspace(
     )
     flat, level = stationary.with_level(problem, goal, found.point, found.level)
     flat = flat if span is None else _lifted(span, flat)
-    flat = Flat(spanning(flat.basis), flat.offset)
-    result = _described(rows, goal, flat, level, None if init is None else init.basis)
+    flat = Flat(spanning(flat.basis)[0], flat.offset)
+    result = _described(rows, goal, flat, level, None if init is None else init[0])
     return Subspace(*arguments.nan_if_failed(code, result), found.steps, code)
 
 
 def _described(
     rows: Rows, goal: Goal, flat: Flat, level: jax.Array, like: jax.Array | None
-) -> tuple[jax.Array, ...]:
+) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array, jax.Array]:
     """The arrays of a `Subspace`, in the caller's units."""
     unit, (Y, squares) = rows.view.unit, rows.project(flat)
     distances = safe_sqrt(squares)
     threshold = _threshold(lax.stop_gradient(distances), goal)
     kept = jnp.where(goal.robust, distances <= threshold, True)[:, None].astype(Y.dtype)
     center = jnp.zeros(len(flat.basis), Y.dtype)
-    if flat.offset is not None:
+    if flat.offset is not None and rows.view.center is not None:
         mean = (Y * kept).sum(0) / kept.sum()
         Y, center = Y - mean, rows.view.center + (flat.offset + dot(flat.basis, mean)) * unit
     basis = dot(flat.basis, small_svd(transposed_dot(Y * kept, Y)).V)
     basis *= stable_signs(lax.stop_gradient(basis), like)
-    objective = jnp.where(goal.is_exact(level), 0, goal.objective(distances, level, unit).sum())  # type: ignore[arg-type]
-    scale = goal.reported_scale(level, unit)  # type: ignore[arg-type]
+    objective = jnp.where(goal.is_exact(level), 0, goal.objective(distances, level, unit).sum())
+    scale = goal.reported_scale(level, unit)
     return basis, center, distances * unit, objective, scale, threshold * unit
 
 

@@ -13,7 +13,7 @@ from sketchjax.inputs import Matrix, as_key, as_size
 from sketchjax.linalg.blocking import is_sharded
 from sketchjax.linalg.dense import Dense, dot
 from sketchjax.lowrank import arguments, frobenius, power
-from sketchjax.lowrank.triplets import stable_signs
+from sketchjax.lowrank.triplets import Triplets, stable_signs
 from sketchjax.lowrank.view import View, column_means
 from sketchjax.sketches import Sketch
 from sketchjax.status import HasStatus, Status, report
@@ -45,9 +45,8 @@ class SVD(HasStatus):
 
     def transform(self, A: Any) -> jax.Array:
         """The coordinates (A − center) @ Vt.T of new rows."""
-        return View(arguments.new_rows(A, self.Vt.shape[-1], self.Vt.dtype), self.center).times(
-            self.Vt.T
-        )
+        matrix = arguments.new_rows(A, self.Vt.shape[-1], self.Vt.dtype)
+        return arguments.coordinates(matrix, self.center, self.Vt.T)
 
     def reconstruct(self) -> jax.Array:
         """The approximation, as a dense n×d array."""
@@ -140,7 +139,8 @@ def _as_sketch(
 @functools.partial(jax.jit, static_argnums=(5, 6, 7))
 def _on_any_mesh(key: jax.Array, matrix: Matrix, *rest: Any) -> SVD:
     """Explicit mesh axes are handed to the compiler, which keeps the rows where they are."""
-    arrays, options = (key, matrix, *rest[:3]), rest[3:]
+    arrays: tuple = key, matrix, *rest[:3]
+    options = rest[3:]
     sharding = jax.typeof(matrix.values).sharding
     if not sharding.mesh.explicit_axes:
         return _svd(*arrays, *options)
@@ -173,27 +173,13 @@ def _svd(
         sketch = sketch or frobenius.default_sketch(sketch_key, rows, n, rank)
         method = functools.partial(frobenius.one_pass, key) if passes == 1 else frobenius.two_pass
         found = method(view, rank, sketch)
-        U, s, V = found.triplets
     else:
-        # The factorisations run on the short side, unless the long one is spread over devices.
-        flip = n < d and sketch is None and not is_sharded(matrix.values)
-        view, start = (
-            (view.T, known if known is None else view.times(known)) if flip else (view, known)
-        )
         # A sketch of the caller's may have lost a direction, which takes a few steps to find.
         fewest = 2 if sketch is None else 4
         span = (fewest, MAX_PASSES) if passes is None else (passes if tol is None else 2, passes)
-        rows = _sketch_rows(matrix, view.shape[0], rank, passes)
-        tiny = min(n, d) <= 64 and n * d <= 1 << 15
-        width = min(n, d) if tiny else power.basis_width(rank, min(n, d))
-        sketch = sketch or frobenius.default_sketch(
-            sketch_key, max(rows, 2 * width), max(n, d) if flip else n, rank
-        )
         goal = DEFAULT_TOL if tol is None else jnp.where(valid, lax.stop_gradient(tol), 1)
-        found = frobenius.iterate(
-            key, view, rank, width, sketch, lax.stop_gradient(start), goal, span
-        )
-        U, s, V = found.triplets[::-1] if flip else found.triplets
+        found = _iterated((sketch_key, key), view, rank, sketch, known, goal, span)
+    U, s, V = found.triplets
 
     code = arguments.status_of(
         (~valid, Status.BAD_PARAMETER),
@@ -205,3 +191,26 @@ def _svd(
     return SVD(
         *arguments.nan_if_failed(code, (U * signs, s, (V * signs).T, mean)), found.passes, code
     )
+
+
+def _iterated(
+    keys: tuple[jax.Array, jax.Array],
+    view: View,
+    rank: int,
+    sketch: Sketch | None,
+    known: jax.Array | None,
+    tol: jax.Array | float,
+    passes: tuple[int, int],
+) -> frobenius.Outcome:
+    n, d = view.shape
+    # The factorisations run on the short side, unless the long one is spread over devices.
+    flip = n < d and sketch is None and not is_sharded(view.matrix.values)
+    if flip:
+        known = None if known is None else lax.stop_gradient(view.times(known))
+        view, n, d = view.T, d, n
+    exact = min(n, d) <= 64 and n * d <= 1 << 15
+    width = min(n, d) if exact else power.basis_width(rank, min(n, d))
+    rows = max(_sketch_rows(view.matrix, n, rank, None), 2 * width)
+    sketch = sketch or frobenius.default_sketch(keys[0], rows, n, rank)
+    found = frobenius.iterate(keys[1], view, rank, width, sketch, known, tol, passes)
+    return found._replace(triplets=Triplets(*found.triplets[::-1])) if flip else found

@@ -22,7 +22,7 @@ def gaussian(key: jax.Array, rows: int, columns: int, dtype: jnp.dtype) -> jax.A
 
 
 def _suits_lapack(columns: jax.Array) -> bool:
-    return not on_cpu() or columns.size <= _SINGLE_THREADED_SIZE or len(columns) < columns.shape[1]
+    return not on_cpu() or columns.size <= _SINGLE_THREADED_SIZE
 
 
 def orthonormal(columns: jax.Array) -> jax.Array:
@@ -43,14 +43,19 @@ def orthonormal_by_gram(columns: jax.Array) -> jax.Array:
     noise = gaussian(jax.random.key(0), n, width, columns.dtype) * (width / n) ** 0.5
     columns += eps * jnp.where(sizes > 0, jnp.linalg.norm(columns, axis=0), 1 / eps) * noise
 
-    def improve(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def improve(state: tuple) -> tuple:
         columns, _, rounds = state
         gram = transposed_dot(columns, columns)
         inverse = lax.rsqrt(jnp.diagonal(gram))
         gram *= inverse * inverse[:, None]
         far = jnp.abs(gram - identity).sum(0).max() > 0.5
-        whiten = inverse_factor(gram + far * (16 * width * eps) * identity, 0.0)
-        return dot(columns, inverse[:, None] * whiten), far, rounds + 1
+        factor = jnp.linalg.cholesky(gram + far * (16 * width * eps) * identity)
+
+        def substitute(j: jax.Array, solved: jax.Array) -> jax.Array:
+            return solved.at[j].set((identity[j] - dot(factor[j], solved)) / factor[j, j])
+
+        solved = lax.fori_loop(0, width, substitute, jnp.zeros_like(gram))
+        return dot(columns, (solved * inverse).T), far, rounds + 1
 
     start = columns, jnp.asarray(True), jnp.int32(0)
     return lax.while_loop(lambda s: s[1] & (s[2] < _MAX_ROUNDS), improve, start)[0]
@@ -70,8 +75,10 @@ def inverse_factor(gram: jax.Array, floor: float) -> jax.Array:
 
 
 def tall_svd(columns: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """U, s and V of the thin SVD. Not for differentiation."""
-    if _suits_lapack(columns):
+    """U, s and V of the thin SVD, also of a wide matrix. Not for differentiation."""
+    if len(columns) < columns.shape[1]:
+        return tall_svd(columns.T)[::-1]
+    if _suits_lapack(columns) or len(columns) < 2 * columns.shape[1]:
         U, s, Vt = jnp.linalg.svd(columns, full_matrices=False)
         return U, s, Vt.T
     basis = orthonormal_by_gram(columns)

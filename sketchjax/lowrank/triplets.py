@@ -8,6 +8,7 @@ from jax import lax
 
 from sketchjax.linalg.dense import Dense, dot, transposed_dot
 from sketchjax.lowrank.krylov import solve_symmetric
+from sketchjax.lowrank.tall import tall_svd
 from sketchjax.lowrank.view import View, unit_near
 
 
@@ -33,25 +34,29 @@ def stable_signs(V: jax.Array, like: jax.Array | None = None) -> jax.Array:
 
 def small_svd(matrix: jax.Array, rank: int | None = None) -> Triplets:
     """The leading triplets of a small dense matrix, with safe derivatives."""
-    U, s, Vt = jnp.linalg.svd(lax.stop_gradient(matrix), full_matrices=False)
-    return with_derivatives(View(Dense(matrix)), Triplets(U[:, :rank], s[:rank], Vt[:rank].T))
+    U, s, V = tall_svd(lax.stop_gradient(matrix))
+    return with_derivatives(View(Dense(matrix)), Triplets(U[:, :rank], s[:rank], V[:, :rank]))
 
 
-def spanning(columns: jax.Array) -> jax.Array:
-    """An orthonormal basis for the columns of a tall matrix, with safe derivatives at any rank."""
-    return _spanning(columns / unit_near(jnp.abs(columns).max(0)))[0]
+def spanning(columns: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """An orthonormal basis for the columns, and `back` with basis = columns @ back.
+
+    Past their rank, the basis is completed and `back` is zero. Derivatives are safe at any rank.
+    """
+    units = unit_near(jnp.abs(columns).max(0))
+    basis, back = _spanning(columns / units)
+    return basis, back / units[:, None]
 
 
 @jax.custom_jvp
 def _spanning(columns: jax.Array) -> tuple[jax.Array, jax.Array]:
-    U, s, Vt = jnp.linalg.svd(columns, full_matrices=False)
-    return U, Vt.T * _reciprocal(jnp.where(s > 16 * jnp.finfo(s.dtype).eps * s[0], s, 0))
+    U, s, V = tall_svd(columns)
+    return U, V * _reciprocal(jnp.where(s > 32 * jnp.finfo(s.dtype).eps * s[0], s, 0))
 
 
 @_spanning.defjvp
 def _spanning_jvp(primals: Any, tangents: Any) -> Any:
     # The basis follows its span without turning inside it, so equal lengths cost no accuracy.
-    # `back` is the pseudo-inverse of the columns, times the basis.
     basis, back = _spanning(*primals)
     moved = dot(tangents[0], back)
     return (basis, back), (_outside(basis, moved), -dot(back, transposed_dot(basis, moved)))

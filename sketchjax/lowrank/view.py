@@ -8,7 +8,6 @@ import numpy as np
 
 from sketchjax.inputs import Matrix
 from sketchjax.linalg.dense import Dense, dot
-from sketchjax.linalg.panels import times, transposed_times
 from sketchjax.sketches import Sketch
 from sketchjax.tracing import pytree, static
 
@@ -37,10 +36,10 @@ class View:
     def times(self, x: jax.Array) -> jax.Array:
         """self @ x, for a matrix x."""
         if self.flipped:
-            product = transposed_times(self.matrix, x)
+            product = _transposed_times(self.matrix, x)
             shift = 0 if self.center is None else self.center[:, None] * x.sum(0)
         else:
-            product = times(self.matrix, x)
+            product = self.matrix.times(x)
             shift = 0 if self.center is None else dot(self.center, x)
         return (product - shift) / self.unit
 
@@ -67,6 +66,13 @@ class View:
             return (product - (sketch @ self.center)[:, None]) / self.unit
         ones = sketch @ jnp.ones(self.shape[0], self.dtype)
         return (product - ones[:, None] * self.center) / self.unit
+
+
+def _transposed_times(matrix: Matrix, y: jax.Array) -> jax.Array:
+    if not isinstance(matrix, Dense):
+        return matrix.transposed_times(y)
+    # Transposing y first, for real, gives much the faster kernel on a CPU.
+    return dot(jax.lax.optimization_barrier(y.T), matrix.values).T
 
 
 def column_means(matrix: Matrix) -> jax.Array:

@@ -122,7 +122,7 @@ def test_digits_with_corrupted_pixels(key, rng):
     U, s, Vt = np.linalg.svd(A, full_matrices=False)
     plain = np.linalg.norm(U[:, :RANK] * s[:RANK] @ Vt[:RANK] - clean) / np.linalg.norm(clean)
     assert fit.converged and relative_error(fit, clean) < 0.65 * plain
-    assert np.asarray(fit.outliers(A))[A != clean].all()
+    assert np.asarray(fit.outliers(A))[clean != A].all()
 
 
 def test_a_batch_of_powers_includes_the_svd(key, rng):
@@ -139,7 +139,7 @@ def test_a_batch_of_powers_includes_the_svd(key, rng):
 def test_quantile_leaves_its_share_below(key, rng):
     A = np.outer(rng.uniform(1, 2, 200), rng.uniform(1, 2, 100)) + 0.1 * rng.normal(size=(200, 100))
     fit = sj.robust_low_rank(key, A, 1, Quantile(0.8))
-    assert abs((A < fit.reconstruct()).mean() - 0.8) < 0.01
+    assert abs((fit.reconstruct() > A).mean() - 0.8) < 0.01
 
 
 def test_l0_counts_the_planted_mismatches(key, rng):

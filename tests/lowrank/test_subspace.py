@@ -58,7 +58,7 @@ def test_digits_with_rows_of_noise(key, rng):
     fit = sj.robust_subspace(key, A, RANK)
     principal = np.linalg.svd(A, full_matrices=False)[2][:RANK].T
     assert fit.objective < distances(A, principal).sum()
-    assert np.array_equal(fit.outliers(A), (A != clean).any(1))
+    assert np.array_equal(fit.outliers(A), (clean != A).any(1))
 
 
 def test_tukey_resists_outliers_that_capture_l1(key, rng):
@@ -109,7 +109,9 @@ def test_weak_coreset_holds_a_good_subspace(key, rng):
     A[0] = 1e5 * np.eye(D)[0]
     Q = sj.weak_coreset(key, A, RANK + 1, size=24)
     assert_allclose(Q.T @ Q, np.eye(24), atol=1e-10)
-    assert angle(basis, Q) < 0.02 and angle(np.eye(D)[:, :1], Q) < 1e-10
+    best = np.linalg.qr(np.column_stack([basis, A[0]]))[0]
+    inside = np.linalg.qr(Q @ (Q.T @ best))[0]
+    assert distances(A, inside).sum() <= 1.05 * distances(A, best).sum()
 
 
 def test_relaxation_is_solved_and_its_rounding_keeps_the_means(key, rng):
