@@ -35,6 +35,14 @@ class Comparison:
 
 
 @dataclasses.dataclass
+class TimedElsewhere:
+    """The answer of a peer that runs in another language, with the time that it measured."""
+
+    answer: Any
+    seconds: float
+
+
+@dataclasses.dataclass
 class Measurement:
     seconds: float
     first_call: float
@@ -67,6 +75,8 @@ def _timed_with_memory(call: Callable[[], Any]) -> tuple[float, float | None]:
 def measure(call: Callable[[], Any], error: Callable[[Any], float]) -> Measurement:
     """The best of up to ten warm calls. A call that takes over ten seconds runs only once."""
     first_call, answer = _timed(call)
+    if isinstance(answer, TimedElsewhere):
+        return Measurement(answer.seconds, answer.seconds, None, float(error(answer.answer)))
     score = float(error(answer))
     del answer
     if first_call > 10:

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 import scipy.optimize
@@ -40,3 +42,19 @@ def fewest_steps(
     """`solve` at the least step count that is accurate enough, so that it wastes no step."""
     steps = next((s for s in range(first, 60) if error(solve(s)) <= tolerance), 60)
     return lambda: solve(steps)
+
+
+def jax_irls(A: jax.Array, b: jax.Array, steps: int) -> jax.Array:
+    """`numpy_irls` in JAX, for `jit` and `vmap`."""
+
+    def fit(weights: jax.Array) -> jax.Array:
+        weighted = A * weights[:, None]
+        gram = jnp.matmul(weighted.T, A, precision="highest")
+        pulled = jnp.matmul(b, weighted, precision="highest")
+        return jax.scipy.linalg.cho_solve(jax.scipy.linalg.cho_factor(gram), pulled)
+
+    def step(_: int, x: jax.Array) -> jax.Array:
+        size = jnp.abs(b - jnp.matmul(A, x, precision="highest"))
+        return fit(HUBER_C / jnp.maximum(size, HUBER_C))
+
+    return jax.lax.fori_loop(0, steps, step, fit(jnp.ones_like(b)))

@@ -30,22 +30,22 @@ def in_groups(solve: Callable[..., Any], shape: tuple[int, int], dtype: Any) -> 
     That bounds the memory, and a slow problem holds up only its own group. The result cannot be
     differentiated.
     """
-    solve = jax.jit(solve)
-    grouped = jax.custom_batching.custom_vmap(solve)
 
-    @grouped.def_vmap
-    def rule(count: int, batched: Any, *arguments: Any) -> Any:
+    def grouped(*arguments: Any) -> Any:
         leaves, structure = jax.tree.flatten(arguments)
-        own = {i: leaves[i] for i, flag in enumerate(jax.tree.leaves(batched)) if flag}
+        flat = jax.jit(lambda leaves: solve(*structure.unflatten(leaves)))
+        custom = jax.custom_batching.custom_vmap(flat)
 
-        def one(values: dict[int, jax.Array]) -> Any:
-            return solve(*structure.unflatten([values.get(i, x) for i, x in enumerate(leaves)]))
+        @custom.def_vmap
+        def rule(count: int, batched: Any, leaves: list[jax.Array]) -> Any:
+            own = {i: leaves[i] for i, flag in enumerate(batched[0]) if flag}
+            many = jax.vmap(lambda values: flat([values.get(i, x) for i, x in enumerate(leaves)]))
+            shared = all(leaf.size <= count * shape[0] for leaf in own.values())
+            sharded = any(map(is_sharded, own.values()))
+            length = count if sharded else _group(count, shape, dtype, shared)
+            results = sweep(lambda values, *_: (many(values), None), own, length)[0]
+            return results, jax.tree.map(lambda _: True, results)
 
-        shared = all(leaf.size <= count * shape[0] for leaf in own.values())
-        length = (
-            count if any(map(is_sharded, own.values())) else _group(count, shape, dtype, shared)
-        )
-        results = sweep(lambda values, *_: (jax.vmap(one)(values), None), own, length)[0]
-        return results, jax.tree.map(lambda _: True, results)
+        return custom(leaves)
 
     return grouped

@@ -57,3 +57,8 @@ def scatter_lanes(updates: int, slots: int) -> int:
     A CPU runs each scatter on one core. Separate ones run side by side.
     """
     return 2 if on_cpu() and updates >= max(32 * slots, 1 << 16) else 1
+
+
+def fuses_reductions() -> bool:
+    """Whether a product with a few vectors is faster written as a sum, which needs no temporary."""
+    return not on_cpu()

@@ -8,10 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sketchjax.linalg.blocking import block_length, is_sharded
+from sketchjax.linalg.blocking import block_length, fuses_reductions, is_sharded
 from sketchjax.linalg.dense import Dense, dot, transposed_dot
 from sketchjax.linalg.sweep import Visit, sum_every, sweep
 from sketchjax.tracing import pytree, static
+
+_FEWEST_STRIPS = 64
+_SMALLEST_STRIP = 1 << 20
 
 #: Applies a sketch to the rows from an offset on, as `Sketch.apply` does.
 Apply = Callable[[Any, Any], jax.Array]
@@ -22,7 +25,8 @@ class Design:
     """Z has k columns: those of `matrix`, then a column of ones if `intercept`.
 
     Rows where `live` is False read as zeros, whatever they hold. With any `live`, so do entries
-    that are not finite. Row weights of None mean ones.
+    that are not finite. Row weights of None mean ones. If `precise`, products with Z.T take
+    a little longer to add their terms with no more error than a QR factorisation has.
     """
 
     matrix: Any
@@ -30,6 +34,7 @@ class Design:
     gain: jax.Array
     live: jax.Array | None
     intercept: bool = static()
+    precise: bool = static(default=False)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -41,7 +46,12 @@ class Design:
 
     @property
     def blocks(self) -> int:
-        """Into how many blocks a pass is split. With several, `stride` can skip some."""
+        """Into how many blocks a pass is split."""
+        return 1
+
+    @property
+    def strips(self) -> int:
+        """Into how many strips a pass with a `stride` is split. It reads every `stride`-th."""
         return 1
 
     @property
@@ -82,6 +92,10 @@ class Design:
         self, weights: jax.Array | None, stride: Any = 1
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Weighted sums over the rows: of ones, and of the first d columns of Z and of |Z|."""
+        raise NotImplementedError
+
+    def column_squares(self, weights: jax.Array) -> jax.Array:
+        """The diagonal of `gram(weights)`."""
         raise NotImplementedError
 
     def finite_rows(self) -> jax.Array:
@@ -139,6 +153,17 @@ class DenseDesign(Design):
         return -(-self.shape[0] // self._length())
 
     @property
+    def strips(self) -> int:
+        return -(-self.shape[0] // self._strip_length(None))
+
+    def _strip_length(self, stride: Any) -> int:
+        """An accelerator's blocks are too few to skip any."""
+        count, width = self.shape
+        if (isinstance(stride, int) and stride == 1) or is_sharded(self.matrix.values):
+            return self._length()
+        return min(self._length(), max(-(-count // _FEWEST_STRIPS), _SMALLEST_STRIP // width))
+
+    @property
     def gram_cost(self) -> float:
         return self.shape[1] / 12
 
@@ -154,6 +179,12 @@ class DenseDesign(Design):
         live = self.live if self.live is not None and self.live.ndim else None
         return visit, (self.matrix.values, live, rows)
 
+    def _combine(self, y: jax.Array, z: jax.Array) -> jax.Array:
+        """y @ z, for one or a few rows y."""
+        if self.precise or fuses_reductions():
+            return (y[..., None] * z).sum(-2)
+        return dot(y, z)
+
     def times(self, x: jax.Array) -> jax.Array:
         return sweep(*self._pass(lambda z, *_: (dot(z, x), None), None), self._length())[0]
 
@@ -162,14 +193,16 @@ class DenseDesign(Design):
         return sweep(visit, arrays, self._length())[0]
 
     def transposed_times(self, y: jax.Array) -> jax.Array:
-        return sweep(*self._pass(lambda z, y, *_: (None, dot(y, z)), y), self._length())[1]
+        return sweep(*self._pass(lambda z, y, *_: (None, self._combine(y, z)), y), self._length())[
+            1
+        ]
 
     def round_trip(
         self, x: jax.Array, respond: Callable[[jax.Array, Any], jax.Array], rows: Any
     ) -> tuple[jax.Array, jax.Array]:
         def work(z: jax.Array, rows: Any, *_: Any) -> tuple[jax.Array, jax.Array]:
             product = dot(z, x)
-            return product, dot(respond(product, rows), z)
+            return product, self._combine(respond(product, rows), z)
 
         return sweep(*self._pass(work, rows), self._length())
 
@@ -180,7 +213,7 @@ class DenseDesign(Design):
             z = z if basis is None else dot(z, basis)
             return None, _symmetric_product(z if weights is None else z * weights[:, None], z)
 
-        return sum_every(stride, *self._pass(work, weights), self._length())
+        return sum_every(stride, *self._pass(work, weights), self._strip_length(stride))
 
     def column_sums(
         self, weights: jax.Array | None, stride: Any = 1
@@ -191,7 +224,11 @@ class DenseDesign(Design):
             return None, (weights.sum(), dot(weights, z), dot(weights, jnp.abs(z)))
 
         columns = self.replace(intercept=False)
-        return sum_every(stride, *columns._pass(work, weights), self._length())
+        return sum_every(stride, *columns._pass(work, weights), self._strip_length(stride))
+
+    def column_squares(self, weights: jax.Array) -> jax.Array:
+        visit, arrays = self._pass(lambda z, weights, *_: (None, dot(weights, z * z)), weights)
+        return sweep(visit, arrays, self._length())[1]
 
     def finite_rows(self) -> jax.Array:
         # A product reads A without a temporary. Zero times infinity is NaN, and tiny factors keep

@@ -107,6 +107,12 @@ class SparseDesign(Design):
         zero = -self.shift * self.gain
         return total, sums + absent * zero, sizes + absent * jnp.abs(zero)
 
+    def column_squares(self, weights: jax.Array) -> jax.Array:
+        scaled, weights, shift = self._scaled(), self._mask(weights), self.shift * self.gain
+        terms = scaled.values * (scaled.values - 2 * shift[scaled.columns])
+        squares = scaled.with_values(terms).transposed_times(weights) + shift**2 * weights.sum()
+        return jnp.append(squares, weights.sum()) if self.intercept else squares
+
     def finite_rows(self) -> jax.Array:
         probe = jnp.ones(self.matrix.shape[1], self.dtype)
         bad = (~jnp.isfinite(self.matrix.values)).astype(self.dtype)

@@ -63,9 +63,9 @@ def whiten(design: Design, weights: jax.Array | None, *, thorough: bool = False)
     If `thorough`, only the shift and the gain come from a part of the rows.
     """
     count, width = design.shape
-    stride = min(count // (_ROWS_PER_COLUMN * width), design.blocks // 4)
+    stride = min(count // (_ROWS_PER_COLUMN * width), design.strips // 4)
     if thorough or stride < 2:
-        thorough, stride = True, design.blocks // 4
+        thorough, stride = True, design.strips // 4
     if stride < 2:
         return _whiten_rows(design, weights, 1, thorough)
 

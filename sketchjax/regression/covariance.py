@@ -14,7 +14,7 @@ from sketchjax.linalg.selection import signed_quantile
 from sketchjax.linalg.whitening import Whitening, inverse_root, whiten
 from sketchjax.losses import Loss, Lp, Quantile
 from sketchjax.regression.problem import Problem, positive_or
-from sketchjax.regression.search import Start, solver_basis
+from sketchjax.regression.search import Start, free_directions, solver_basis
 from sketchjax.regression.task import Task, input_status, pose, row_count
 
 
@@ -182,8 +182,7 @@ def sandwich(
     inverse = dot(dot(readout, basis), dot(root, root.T))
     covariance = dot(dot(inverse, moments.meat), inverse.T) / moments.count
 
-    penalised = problem.penalty is not None and (problem.penalty > 0).any()
-    null = white.basis * (~white.kept & ~jnp.asarray(penalised))
+    null = free_directions(problem, white)
     leak = (dot(readout, null) ** 2).sum(1) / positive_or((readout**2).sum(1), 1)
     # An exact fit is the limit s → 0, in which the errors vanish.
     unit = jnp.append(design.gain, jnp.ones(1, scale.dtype)) * jnp.where(

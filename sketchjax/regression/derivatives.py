@@ -15,7 +15,7 @@ from sketchjax.regression.scale import S_LOSS, MedianScale, ScaleRule
 from sketchjax.regression.search import Found, s_rule
 from sketchjax.regression.task import Estimate, Task, is_kinked, objective, pose
 from sketchjax.status import Status
-from sketchjax.tracing import pytree, select
+from sketchjax.tracing import pytree, select, when
 
 
 @pytree
@@ -69,6 +69,8 @@ def differentiable(task: Task, found: Found) -> Estimate:
             scale = _with_scale(robust, s_rule(task, found.rank), found.s_estimate, found)[1]
         x = attach_derivative(_stationarity, _newton_solve, found.x, (optimum, scale))
 
+    fixed = lax.stop_gradient((found.x, found.basis, found.null))
+    x += known_value(_null_drift, jnp.zeros_like(x), (design, task.weights, *fixed))
     cost = known_value(_objective, found.objective, (task, optimum, x, scale))
     scale = jnp.ones_like(scale) if task.loss.scale_free else jnp.where(found.exact, 0, scale)
     estimate = Estimate(*design.to_coefficients(x), scale, cost, found.rank, found.steps, status)
@@ -87,6 +89,23 @@ def _harmless(usable: jax.Array, task: Task, found: Found) -> tuple[Task, Found]
     shift, gain = (jnp.where(jnp.isfinite(v), v, 0) for v in (found.shift, found.gain))
     zeroed = replaced(found, 0)
     return task, zeroed._replace(shift=shift, gain=gain, scale=replaced(found.scale, 1))
+
+
+def _null_drift(at: Any) -> jax.Array:
+    """To first order, the move within the null space that keeps x of least norm.
+
+    Least norm in scaled columns means diag(G)·x = G·y for some y, with G the Gram matrix. As the
+    data moves, so do the null space and the scales.
+    """
+    design, weights, x, basis, null = at
+    weights = jnp.ones(design.shape[0], x.dtype) if weights is None else weights
+    x = x.at[-1].set(0) if design.intercept else x
+    fixed = lax.stop_gradient(design)
+    fitted = when(
+        null.any(), lambda _: fixed.times(dot(basis, dot(x, basis))), jnp.zeros_like(weights)
+    )
+    imbalance = design.transposed_times(weights * fitted) - design.column_squares(weights) * x
+    return dot(null, dot(imbalance, null)) / lax.stop_gradient(weights.sum())
 
 
 def _objective(at: tuple[Task, _Optimum, jax.Array, jax.Array]) -> jax.Array:

@@ -30,7 +30,9 @@ def _fit_wide(key: jax.Array, task: Task, options: Options) -> Estimate:
     weights = jnp.where(usable, weights, 1)
     design = task.design().replace(live=usable & (weights > 0))
     rough = standardise(*lax.stop_gradient((design, weights)))[0]
-    rows = rough.take(jnp.arange(len(weights)))[:, : task.matrix.shape[1]]
+    rows = rough.replace(matrix=task.matrix).take(jnp.arange(len(weights)))[
+        :, : task.matrix.shape[1]
+    ]
 
     # The centre and the scale of each column move with the data, and the least norm with them.
     shares = weights / weights.sum()

@@ -88,14 +88,15 @@ class SScale(ScaleRule):
             slope = problem.mean(S_LOSS.psi(v) * jnp.clip(v, -2, 2)) * 6 / S_LOSS.c**2
             low, high = jnp.where(excess > 0, scale, low), jnp.where(excess > 0, high, scale)
             change = jnp.clip(excess / positive_or(slope, problem.eps), -3, 3)
-            moved = scale * jnp.exp(change)
-            inside = (moved >= low) & (moved <= high)
-            moved = jnp.where(inside, moved, jnp.sqrt(low) * jnp.sqrt(high))
+            # A step across most of the bracket could cycle.
+            short = jnp.abs(change) <= 0.7 * jnp.log(high / low)
+            moved = jnp.where(short, scale * jnp.exp(change), jnp.sqrt(low) * jnp.sqrt(high))
             return moved, low, high, jnp.abs(change), rounds + 1
 
-        zero = jnp.zeros_like(scale)
+        # Where most residuals are zero there is no root, and the search heads for 0.
+        zero, least = jnp.zeros_like(scale), scale * problem.eps
         return lax.while_loop(
-            lambda state: (state[3] > problem.eps**0.5) & (state[4] < 20),
+            lambda state: (state[3] > problem.eps**0.5) & (state[0] > least) & (state[4] < 60),
             newton,
             (scale, zero, zero + jnp.inf, zero + 1, zero),
         )[0]

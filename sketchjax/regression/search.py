@@ -9,7 +9,7 @@ import optax
 
 from sketchjax.linalg.dense import dot, row_sums
 from sketchjax.linalg.design import DenseDesign
-from sketchjax.linalg.whitening import in_basis, inverse_root, whiten
+from sketchjax.linalg.whitening import Whitening, in_basis, inverse_root, whiten
 from sketchjax.losses import L2, Lp, Quantile
 from sketchjax.regression.descent import Limits, Solution, descend
 from sketchjax.regression.first_order import optimise
@@ -73,6 +73,7 @@ class Found(NamedTuple):
     shift: jax.Array
     gain: jax.Array
     basis: jax.Array
+    null: jax.Array  # orthonormal or zero columns: the directions that nothing determines
     x: jax.Array
     scale: jax.Array
     exact: jax.Array
@@ -93,18 +94,18 @@ def search(key: jax.Array, task: Task, options: Options) -> Found:
     if options.tol is not None:
         status = jnp.where(options.tol >= 0, status, int(Status.BAD_PARAMETER))
     valid = status == int(Status.CONVERGED)
-    white = whiten(task.design(), task.weights, thorough=isinstance(task.loss, L2))
-    design = task.design().replace(shift=white.shift, gain=white.gain)
+    quadratic = isinstance(task.loss, L2)
+    white = whiten(task.design(), task.weights, thorough=quadratic)
+    design = task.design().replace(shift=white.shift, gain=white.gain, precise=quadratic)
     problem = pose(task, design)
     spread = positive_or(problem.mean(jnp.abs(problem.b)), 1)
     basis = solver_basis(problem, white.basis, white.kept, spread)
-    rank = white.kept.sum(dtype=jnp.int32)
+    rank, null = white.kept.sum(dtype=jnp.int32), free_directions(problem, white)
 
     x, scale = jnp.zeros_like(basis[0]), spread
     if options.start is not None:
         given = design.from_coefficients(options.start.coef, options.start.intercept)
         # Whatever lies in the null space would stay there.
-        null = white.basis * ~white.kept
         given -= dot(null, dot(given, null))
         x = jnp.where(jnp.isfinite(given).all(), given, x)
         scale = scale if task.loss.scale_free else positive_or(options.start.scale, scale)
@@ -130,9 +131,15 @@ def search(key: jax.Array, task: Task, options: Options) -> Found:
     if design.blocks > 1 and task.weights is None:
         extras["residual"] = solution.residual
     return Found(
-        white.shift, white.gain, basis, solution.x, solution.scale, exact, cost, rank,
+        white.shift, white.gain, basis, null, solution.x, solution.scale, exact, cost, rank,
         solution.steps, status, **extras,
     )  # fmt: skip
+
+
+def free_directions(problem: Problem, white: Whitening) -> jax.Array:
+    """Columns that span the directions in which neither the data nor a ridge holds x."""
+    free = ~white.kept if problem.penalty is None else ~white.kept & ~(problem.penalty > 0).any()
+    return white.basis * free
 
 
 def solver_basis(
