@@ -40,14 +40,19 @@ def pytree(cls: type[T]) -> type[T]:
 def when(needed: chex.Numeric, update: Callable[[T], T], state: T) -> T:
     """`update(state)` if `needed`, else `state`.
 
-    Under `vmap`, `lax.cond` always pays for both branches. A loop that runs at most once is
-    skipped whenever no problem in the batch needs it.
+    Under `vmap`, a plain `lax.cond` always pays for both branches. This skips the update whenever
+    no problem in the batch needs it.
     """
-    return lax.while_loop(
-        lambda carry: carry[0],
-        lambda carry: (jnp.zeros((), bool), update(carry[1])),
-        (jnp.asarray(needed, bool), state),
-    )[1]
+    needed = jnp.asarray(needed, bool)
+    return lax.cond(_anywhere(needed), lambda: select(needed, update(state), state), lambda: state)
+
+
+@jax.custom_batching.custom_vmap
+def _anywhere(flag: jax.Array) -> jax.Array:
+    return flag
+
+
+_anywhere.def_vmap(lambda count, batched, flags: (_anywhere(flags.any()), False))
 
 
 def select(condition: chex.Numeric, if_true: T, if_false: T) -> T:

@@ -165,7 +165,7 @@ class DenseDesign(Design):
 
     @property
     def gram_cost(self) -> float:
-        return self.shape[1] / 12
+        return 2 + self.shape[1] / 16
 
     def _pass(self, work: Callable[..., Any], rows: Any) -> tuple[Visit, Any]:
         """The arguments of a sweep that calls `work(block of Z, block of rows, offset)`."""

@@ -22,7 +22,7 @@ class SparseDesign(Design):
     def gram_cost(self) -> float:
         count, width = self.shape
         stored = self.matrix.values.size
-        return stored / count / 2 + width**3 / (100 * (stored + count))
+        return 2 + stored / count / 2 + width**3 / (100 * (stored + count))
 
     def _scaled(self) -> Sparse:
         """A·gain, with dead rows and bad entries at zero."""

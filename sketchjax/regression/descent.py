@@ -94,6 +94,9 @@ def descend(
     # Rounding in Zᵀψ, seen through the basis.
     noise = eps * (2 + 2 * jnp.sqrt(row_sums(row_sums(basis**2)) / design.shape[0]))
     quadratic = isinstance(problem.loss, L2)
+    # The first steps of a small problem are slow because they start far away, not for want of
+    # weights. In a batch, one problem that reweighs makes its whole group pay.
+    patience = 5 if design.blocks == 1 else 2
 
     def iterate(state: _State) -> _State:
         state, length = _advance(problem, basis, rule, state, unit)
@@ -120,8 +123,8 @@ def descend(
         converged = reached & settled & ~restart
 
         remaining = jnp.log(goal / error) / jnp.log(jnp.clip(rate, eps, 0.99))
-        due = (remaining > 2 + 2 * design.gram_cost) & (old.age >= min(design.gram_cost // 2, 8))
-        reweigh = due & ~converged & ~state.restart
+        due = (remaining > 2 + 2 * design.gram_cost) & (old.age >= design.gram_cost // 4)
+        reweigh = due & (state.steps >= patience) & ~converged & ~state.restart
         direction = _redirect(problem, basis, state, slope, length, reweigh, floor or eps**0.75)
         return state._replace(
             direction=direction,
