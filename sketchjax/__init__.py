@@ -1,6 +1,6 @@
 """Differentiable sketching, robust regression and low-rank approximation in JAX."""
 
-from sketchjax import losses
+from sketchjax import losses, stream
 from sketchjax.lowrank.columns import Columns, select_columns
 from sketchjax.lowrank.entrywise import LowRank, robust_low_rank
 from sketchjax.lowrank.subspace import Subspace, robust_subspace, weak_coreset
@@ -61,6 +61,7 @@ __all__ = [
     "select_columns",
     "sensitivity_sample",
     "sketch_size",
+    "stream",
     "svd",
     "tree_sketch",
     "tree_unsketch",

@@ -99,11 +99,18 @@ def hall_sheather(problem: Problem, v: jax.Array, count: jax.Array, tau: jax.Arr
         lambda level: signed_quantile(v, problem.weights, count, level),
         jnp.array([0.25, 0.75], v.dtype),
     )
+    return bandwidth_for(deviation, quartiles, count, tau)
+
+
+def bandwidth_for(
+    deviation: jax.Array, quartiles: jax.Array, count: jax.Array, tau: jax.Array
+) -> jax.Array:
+    """That bandwidth, from the residuals' standard deviation and their lower and upper quartile."""
     spread = jnp.minimum(deviation, positive_or((quartiles[1] - quartiles[0]) / 1.34, deviation))
     z = ndtri(tau)
     share = (1.959963984540054**2 * 1.5 * norm.pdf(z) ** 2 / (2 * z**2 + 1) / count) ** (1 / 3)
     share /= 2 ** jnp.maximum(jnp.ceil(jnp.log2(share / jnp.minimum(tau, 1 - tau))), 0)
-    return positive_or((ndtri(tau + share) - ndtri(tau - share)) * spread, problem.eps)
+    return positive_or((ndtri(tau + share) - ndtri(tau - share)) * spread, jnp.finfo(z.dtype).eps)
 
 
 def scores(loss: Loss, v: jax.Array, bandwidth: jax.Array | None) -> tuple[jax.Array, jax.Array]:

@@ -1,0 +1,148 @@
+"""The first pass: a sample by weight and leverage that keeps every direction of the rows."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sketchjax.inputs import Matrix, as_size
+from sketchjax.linalg.dense import dot
+from sketchjax.linalg.design import Design
+from sketchjax.linalg.whitening import Whitening, raw_design, whiten
+from sketchjax.regression.arguments import MAX_FACTOR_WIDTH
+from sketchjax.stream.reservoir import Reservoir
+from sketchjax.stream.rows import DOUBLE, Rows, count, to_device
+from sketchjax.stream.source import Source
+from sketchjax.tracing import pytree, static
+
+MAX_TARGETS = 256
+MAX_DENSE_WIDTH = 2048
+_PROBES = 16
+# A row that leaves the span of the earlier ones must be kept, whatever its units.
+_NEW_DIRECTION = 1e7
+_NEW_COLUMN = 1e30
+
+
+@pytree
+class Frame:
+    """The standardised columns that all chunks share. `probes` estimate leverage."""
+
+    white: Whitening
+    probes: jax.Array
+    intercept: bool = static()
+
+    def design(self, matrix: Matrix) -> Design:
+        raw = raw_design(matrix, None, self.intercept)
+        return raw.replace(shift=self.white.shift, gain=self.white.gain)
+
+    def leverage(self, matrix: Matrix) -> jax.Array:
+        """One plus each row's leverage over the mean."""
+        return 1 + jnp.minimum(self.design(matrix).squared_norms(self.probes), 1e100)
+
+
+class Pilot(NamedTuple):
+    """A sample of at most `size` rows, or with no `frame` all the rows."""
+
+    rows: Rows
+    size: int
+    frame: Frame | None
+    total: np.ndarray  # each target's weight
+    present: np.ndarray  # each target's rows of positive weight
+    spread: np.ndarray  # each column's root mean square, about its mean if there is an intercept
+
+    @property
+    def count(self) -> np.ndarray:
+        """How many observations the weights stand for, as `row_count` has it."""
+        return np.maximum(self.total, self.present)
+
+
+def sample_size(source: Source, intercept: bool, wanted: Any, refine: bool) -> int:
+    """Each pass shrinks the error by about √(unknowns/size)."""
+    unknowns, targets = source.width + intercept, len(source.faults)
+    limit = MAX_FACTOR_WIDTH if source.sparse else MAX_DENSE_WIDTH
+    if source.width > limit:
+        kind = "sparse" if source.sparse else "dense"
+        raise ValueError(f"{kind} blocks may have at most {limit} columns, got {source.width}")
+    if unknowns == 0:
+        raise ValueError("A has no columns and intercept=False, so there is nothing to fit")
+    if targets > MAX_TARGETS:
+        raise ValueError(f"b may have at most {MAX_TARGETS} columns in a stream, got {targets}")
+    least = max(64 * unknowns, 256 * targets, 1024)
+    if wanted is None:
+        return max(min(1 << 16, (1 << 24) // unknowns), least)
+    wanted = as_size(wanted, "sketch_size", 1 if refine else 4 * unknowns)
+    return max(wanted, least) if refine else wanted
+
+
+def first_pass(rng: np.random.Generator, source: Source, intercept: bool, size: int) -> Pilot:
+    """Leverage is measured against the sample so far, so a late, rare feature stands out."""
+    total, present = np.zeros((2, len(source.faults)))
+    capacity, frame, shares = 2 * size + source.length, None, np.ones_like(total)
+
+    def importance(rows: Rows, matrix: Matrix) -> np.ndarray:
+        return (rows["w"] * shares).sum(1) * np.asarray(_leverage(frame, matrix))[: count(rows)]
+
+    def whitened(rows: Rows, dtype: np.dtype) -> tuple[Whitening, Matrix, np.ndarray]:
+        mixed = (rows["w"] * shares).sum(1) * (size / len(shares))
+        matrix, weights = to_device(rows | {"w": mixed}, capacity, "w", dtype=dtype)
+        k = source.width + intercept
+        mix = np.eye(k) if k <= _PROBES else rng.normal(size=(k, _PROBES)) / _PROBES**0.5
+        return whiten_sample(matrix, weights, intercept), matrix, mix / k**0.5
+
+    def rescore(rows: Rows) -> Rows:
+        nonlocal frame, shares
+        shares = 1 / np.where(total > 0, total, 1e-100)
+        weights = rows["w"] / rows["chance"][:, None]
+        white, matrix, mix = whitened(rows | {"w": weights}, DOUBLE)
+        frame = _alert_frame(white, matrix, mix, intercept)
+        return rows | {"importance": importance(rows, matrix)}
+
+    reservoir = Reservoir(rng, size, rescore)
+    origin, moments = None, np.zeros((2, source.width))
+    for chunk in source.chunks():
+        if origin is None:
+            centred = intercept and not source.sparse
+            origin = chunk["A"][0].astype(DOUBLE) if centred else np.zeros(source.width)
+        total += chunk["w"].sum(0)
+        present += (chunk["w"] > 0).sum(0)
+        matrix, w = to_device(chunk, source.length, "w")
+        moments += np.asarray(_column_moments(matrix, w, origin))
+        reservoir.offer(
+            chunk, np.ones(count(chunk)) if frame is None else importance(chunk, matrix)
+        )
+    mean, square = moments / np.where(total.any(), total.sum(), 1)
+    spread = np.sqrt(np.maximum(square - intercept * mean**2, 0))
+    if reservoir.complete:
+        return Pilot(reservoir.held() if total.any() else {}, size, None, total, present, spread)
+    rows = reservoir.sample()
+    shares = 1 / np.where(total > 0, total, 1)
+    # The rank is judged in the data's own precision, as it is in memory.
+    white, _, mix = whitened(rows, source.dtype)
+    probes = jnp.asarray(np.asarray(white.basis) * np.asarray(white.kept) @ mix)
+    return Pilot(rows, size, Frame(white, probes, intercept), total, present, spread)
+
+
+_leverage = jax.jit(Frame.leverage)
+
+
+@jax.jit
+def _column_moments(matrix: Matrix, w: jax.Array, origin: jax.Array) -> jax.Array:
+    design = raw_design(matrix, None, False).replace(shift=origin)
+    return jnp.stack([design.transposed_times(w.sum(1)), design.column_squares(w.sum(1))])
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def whiten_sample(matrix: Matrix, weights: jax.Array, intercept: bool) -> Whitening:
+    """Computed in the precision of `matrix`, and returned in float64."""
+    shift, gain, basis, kept = whiten(raw_design(matrix, None, intercept), weights, thorough=True)
+    return Whitening(shift.astype(DOUBLE), gain.astype(DOUBLE), basis.astype(DOUBLE), kept)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _alert_frame(white: Whitening, matrix: Matrix, mix: jax.Array, intercept: bool) -> Frame:
+    """A frame in which anything outside the span of `matrix` has a huge leverage."""
+    unused = raw_design(matrix, None, False).column_squares(jnp.ones(matrix.shape[0])) == 0
+    probes = dot(white.basis * jnp.where(white.kept, 1, _NEW_DIRECTION), mix)
+    return Frame(white._replace(gain=jnp.where(unused, _NEW_COLUMN, white.gain)), probes, intercept)

@@ -1,0 +1,119 @@
+"""From the sample's optimum to the stream's, one pass a step.
+
+A pass adds up the equations of the fit at the current point, and draws a fresh sample that holds
+every row of high leverage or next to a kink or the median. Its weights are calibrated to those
+sums, and its optimum is the next point. So a point that stays put is the optimum of the stream.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sketchjax.regression.task import Task, is_kinked, objective
+from sketchjax.status import Status
+from sketchjax.stream.calibration import calibrate
+from sketchjax.stream.equations import Focus, Point, cost, focus_on, measure
+from sketchjax.stream.pilot import Frame, Pilot
+from sketchjax.stream.reservoir import Reservoir
+from sketchjax.stream.rows import Rows, count, padded, target_tasks, to_device
+from sketchjax.stream.sample_fit import Answer
+from sketchjax.stream.source import Source
+from sketchjax.stream.sums import added, stacked
+
+# A fall in a linear program's cost under this share of the move is rounding on a flat face.
+_FLAT = 1e-11
+
+
+def refine_by_samples(
+    rng: np.random.Generator,
+    source: Source,
+    model: Task,
+    pilot: Pilot,
+    solve: Callable[[Task, int, Point], Answer],
+    answers: dict[int, Answer],
+    tol: float,
+    max_steps: int,
+) -> tuple[dict[int, Answer], dict[int, int]]:
+    """The answers by target, and the steps of those that have settled."""
+    frame, size, targets = pilot.frame, pilot.size, range(len(pilot.total))
+    assert frame is not None
+    coarseness = np.finfo(source.dtype).eps / np.finfo(np.float64).eps
+    task_of, answers = target_tasks(model, pilot.rows, size), dict(answers)
+    settled: dict[int, int] = {}
+    for step in range(1, max_steps + 1):
+        moving = [j for j in answers if j not in settled]
+        if not moving:
+            break
+        foci = {}
+        for j in moving:
+            reach = size / pilot.present[j] / len(moving)
+            found = focus_on(task_of(j), frame, answers[j].point, reach, pilot.present[j])
+            foci[j] = jax.device_get(found)
+        idle = foci[moving[0]]._replace(shares=0 * foci[moving[0]].shares)
+        del task_of
+        rows, totals = _survey(rng, source, model, pilot, [foci.get(j, idle) for j in targets])
+        task_of = target_tasks(model, rows, size)
+        length = task_of(0).shape[0]
+        r, certain = (padded(array, length) for array in (rows["r"], rows["chance"] == 1))
+        del rows
+        for j, focus in foci.items():
+            sums, exact_cost = jax.tree.map(lambda total, j=j: total[j], totals)
+            weights = calibrate(task_of(j), frame, r[:, j], certain, focus, sums)
+            task = task_of(j).replace(weights=weights)
+            answer = solve(task, j, focus.point)
+            still, flat, before = _compare(
+                task, frame, r[:, j], focus, answer.point, tol, coarseness
+            )
+            answers[j] = answer._replace(cost=exact_cost + (answer.cost - before))
+            if flat and not still:
+                answers[j] = answer._replace(point=focus.point, cost=exact_cost)
+            if still or flat or answer.status >= Status.NONFINITE:
+                settled[j] = step
+    return answers, settled
+
+
+def _survey(
+    rng: np.random.Generator, source: Source, model: Task, pilot: Pilot, foci: list[Focus]
+) -> tuple[Rows, Any]:
+    """One pass: a sample with its residuals "r", and each target's sums and cost."""
+    reservoir, totals, focus = Reservoir(rng, pilot.size), None, jax.device_put(stacked(foci))
+    model = jax.device_put(model)
+    for chunk in source.chunks():
+        arrays = to_device(chunk, source.length, "b", "w")
+        r, importance, sums = jax.device_get(measure(model, pilot.frame, *arrays, focus))
+        reservoir.offer(chunk | {"r": r[: count(chunk)]}, importance[: count(chunk)])
+        totals = added(totals, sums)
+    return reservoir.sample(), totals
+
+
+@jax.jit
+def _compare(
+    task: Task, frame: Frame, r: jax.Array, focus: Focus, new: Point, tol: float, coarseness: float
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Whether the step is too short to matter, whether it gains nothing, and the cost before it."""
+    assert task.weights is not None
+    design, old, weights = frame.design(task.matrix), focus.point, task.weights
+    moves = jnp.stack([design.times(x) for x in new.xs - old.xs])
+    lengths = jnp.sqrt((weights * (moves / focus.typical) ** 2).sum(1) / weights.sum())
+    unit = old.scale / focus.typical if task.estimates_scale else 1
+    allowed = jnp.maximum(tol * unit, coarseness * focus.level / focus.typical)
+    still = lengths[0] <= allowed
+    if task.estimates_scale:
+        still &= jnp.abs(new.scale - old.scale) <= allowed * focus.typical
+    if len(lengths) > 1:
+        # The S-scale is stationary in the S-estimate.
+        still &= lengths[1] ** 2 <= allowed * jnp.maximum(unit, allowed)
+    flat = jnp.zeros((), bool)
+    if is_kinked(task.loss):
+        # Clipping leaves the difference as it is, and keeps outliers from rounding it away.
+        near = jnp.clip(r[:, 0], -jnp.abs(moves[0]), jnp.abs(moves[0]))
+        before, after = (
+            objective(task, residual, design.to_coefficients(point.xs[0])[0], old.scale)
+            for residual, point in ((near, old), (near - moves[0], new))
+        )
+        flat = jnp.abs(before - after) <= _FLAT * (weights * jnp.abs(moves[0])).sum()
+        flat &= task.ridge is None or jnp.allclose(old.xs[0, :-1], new.xs[0, :-1], tol, tol)
+    return still, flat, cost(task, r[:, 0], old.scale)

@@ -1,0 +1,66 @@
+"""A weighted sample of bounded size from rows that pass by."""
+
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from sketchjax.stream.rows import Rows, count, join, take
+
+
+def generator(key: jax.Array) -> np.random.Generator:
+    """The host's random numbers for a call with this key."""
+    return np.random.default_rng(np.asarray(jax.random.key_data(key)))
+
+
+class Reservoir:
+    """Priority sampling (Duffield, Lund and Thorup): the rows of greatest importance/uniform stay.
+
+    A row's "chance" is the probability that it stayed, so sums over w/chance estimate the stream's.
+    `rescore` may revise the importance of the held rows whenever they are thinned.
+    """
+
+    def __init__(
+        self, rng: np.random.Generator, size: int, rescore: Callable[[Rows], Rows] | None = None
+    ) -> None:
+        self._rng, self._size, self._rescore = rng, size, rescore
+        self._parts: list[Rows] = []
+        self._held, self._threshold = 0, 0.0
+
+    @property
+    def complete(self) -> bool:
+        """Whether no row has been dropped."""
+        return self._threshold == 0
+
+    def offer(self, rows: Rows, importance: np.ndarray) -> None:
+        """At most twice the size is held between calls."""
+        luck = 1 - self._rng.random(count(rows))
+        rows = rows | {"importance": importance, "luck": luck, "chance": np.ones_like(luck)}
+        self._parts.append(self._passing(rows))
+        self._held += count(self._parts[-1])
+        if self._held > 2 * self._size:
+            self._thin()
+
+    def held(self) -> Rows:
+        self._parts = [join(self._parts)]
+        return self._parts[0]
+
+    def sample(self) -> Rows:
+        """At most `size` rows, whose weights stand for the whole stream."""
+        if self._held > self._size:
+            self._thin()
+        rows = self.held()
+        return rows | {"w": rows["w"] / rows["chance"][:, None]}
+
+    def _thin(self) -> None:
+        rows = self.held() if self._rescore is None else self._rescore(self.held())
+        priority = rows["importance"] / rows["luck"]
+        self._threshold = np.partition(priority, -self._size - 1)[-self._size - 1]
+        self._parts = [self._passing(rows)]
+        self._held = count(self._parts[0])
+
+    def _passing(self, rows: Rows) -> Rows:
+        rows = take(rows, rows["importance"] / rows["luck"] > self._threshold)
+        if not self.complete:
+            rows["chance"] = np.minimum(rows["chance"], rows["importance"] / self._threshold)
+        return rows

@@ -1,0 +1,67 @@
+"""The in-memory solver on a sample, for one target, in the stream's standardised columns."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.linalg
+
+from sketchjax.linalg.dense import Dense
+from sketchjax.regression.search import Options, Start, search
+from sketchjax.regression.task import Task, is_kinked
+from sketchjax.stream.equations import Point, cost, has_s_estimate, residuals
+from sketchjax.stream.pilot import Frame
+
+_TOL = 1e-11
+
+
+class Answer(NamedTuple):
+    """`cost` leaves out the ridge."""
+
+    point: Point
+    cost: jax.Array
+    rank: jax.Array
+    status: jax.Array
+
+
+def independent_columns(model: Task, frame: Frame) -> np.ndarray:
+    """A mask of columns that span the rest, to the precision of the data."""
+    width, null = (
+        len(frame.white.gain),
+        np.asarray(frame.white.basis)[:, ~np.asarray(frame.white.kept)],
+    )
+    mask = np.ones(width, bool)
+    if model.ridge is None and null.size:
+        mask[scipy.linalg.qr(null[:width].T, mode="r", pivoting=True)[1][: null.shape[1]]] = False
+    return mask
+
+
+@jax.jit
+def fit_sample(
+    key: jax.Array, task: Task, frame: Frame, columns: jax.Array, count: float, start: Point | None
+) -> Answer:
+    """The optimum in `columns`, where the weights of `task` stand for `count` observations."""
+    assert task.weights is not None
+    design, matrix = frame.design(task.matrix), task.matrix
+    if isinstance(matrix, Dense):
+        small = task.replace(matrix=Dense(matrix.values * columns))
+    else:
+        small = task.replace(matrix=matrix.with_values(matrix.values * columns[matrix.columns]))
+    if has_s_estimate(task):
+        # The S-scale reads the degrees of freedom from the weights.
+        factor = count / task.weights.sum()
+        ridge = None if task.ridge is None else task.ridge * factor
+        small = small.replace(weights=task.weights * factor, ridge=ridge)
+    given = None if start is None else Start(*design.to_coefficients(start.xs[-1]), start.scale)
+    tol = None if is_kinked(task.loss) else jnp.asarray(_TOL)
+    found = search(key, small, Options(start=given, tol=tol))
+
+    # Measured from the frame's centre, so that a large offset cancels no digits.
+    own = design.replace(shift=found.shift - design.shift, gain=found.gain)
+    centred = design.replace(shift=jnp.zeros_like(design.shift))
+    xs = [found.x] if found.s_estimate is None else [found.x, found.s_estimate]
+    xs = [centred.from_coefficients(*own.to_coefficients(x)) for x in xs]
+    point = Point(jnp.stack(xs), found.scale)
+    value = cost(task, residuals(task, design, point)[:, 0], point.scale)
+    return Answer(point, value, jnp.minimum(found.rank, frame.white.kept.sum()), found.status)
