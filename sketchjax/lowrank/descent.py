@@ -13,6 +13,8 @@ from sketchjax.lowrank.goal import Goal, rough_spread, spread_of
 from sketchjax.status import Status
 from sketchjax.tracing import select, when
 
+_REACH = 100  # in levels
+
 
 class Residuals(NamedTuple):
     """The residuals that set the scale. `weights` make their sums stand for the whole."""
@@ -35,7 +37,10 @@ class Problem(Protocol):
 
     def residuals(self, point: Any) -> Residuals: ...
 
-    def improve(self, point: Any, cache: Any, goal: Goal, level: jax.Array, warm: Any) -> Move: ...
+    def improve(
+        self, point: Any, cache: Any, goal: Goal, level: jax.Array, warm: Any, reach: jax.Array
+    ) -> Move:
+        """One step. `warm` is as in `Goal.weight`, and weights may fade beyond `reach`."""
 
     def retract(self, point: Any) -> Any:
         """The same model in the form that `improve` expects."""
@@ -95,7 +100,7 @@ def descend(
                 spread,
             )
         first = last.steps == 0
-        guide = jnp.where(first, guide, jnp.maximum(guide, 0.03 * state.guide))
+        guide = jnp.where(first, guide, jnp.maximum(guide, 0.002 * state.guide))
         stalled = (guide > 0.8 * state.guide) | (guide <= goal.resolution)
         share = jnp.where(~first & stalled, state.share / 2, state.share)
         target = goal.level(spread, jnp.where(first, jnp.abs(r * (mass > 0)).max(), last.level))
@@ -107,7 +112,11 @@ def descend(
         level = jnp.where(near, (level + last.level) / 2, level)
         warm = (first_share >= 1) & (share > 1 / 32)
 
-        move = problem.improve(state.trial, cache, goal, level, warm)
+        # While the residuals collapse towards an exact fit, gross errors are known for what they
+        # are. Their pull then fades faster than the loss would let it, which saves steps.
+        collapsing = (guide < 0.3 * state.guide) & (level > goal.resolution) & (share >= 1)
+        reach = jnp.where(collapsing & ~first & goal.robust, _REACH * level, jnp.inf)
+        move = problem.improve(state.trial, cache, goal, level, warm, reach)
         pull = mass * goal.weight(r, level, warm) * jnp.abs(r)
         budget = (pull * jnp.minimum(jnp.abs(r), jnp.maximum(goal.typical, spread))).sum()
         noise = ((4 + last.steps / 4) * eps) ** 2 * move.size

@@ -44,11 +44,13 @@ def _solve(packed: jax.Array, forces: jax.Array) -> jax.Array:
 
 
 def _quadratic(
-    block: Block, fit: jax.Array, goal: Goal, level: jax.Array, warm: Any = False
+    block: Block, fit: jax.Array, goal: Goal, level: jax.Array, warm: Any = False, reach: Any = None
 ) -> tuple[jax.Array, jax.Array]:
     """The slope and the curvature at each entry of the quadratic that stands in for the loss."""
     r = block.values - fit
     weight = goal.weight(r, level, warm)
+    if reach is not None:
+        weight /= jnp.maximum(jnp.abs(r) * (1 / reach), 1)
     return block.weighted(weight * r), block.weighted(goal.curvature(r, level, weight))
 
 
@@ -77,14 +79,16 @@ class Factorisation:
             fit = (point.left[:, None] * right[columns]).sum(2)
         return Residuals(values - fit, weights, values != 0)
 
-    def improve(self, point: Factors, cache: None, goal: Goal, level: jax.Array, warm: Any) -> Move:
+    def improve(
+        self, point: Factors, cache: None, goal: Goal, level: jax.Array, warm: Any, reach: jax.Array
+    ) -> Move:
         """One pass: step each row of the left factor, and gather what the right one needs."""
         right = self._right(point)
         pairs = _pairs(right)
 
         def visit(block: Block, left: jax.Array) -> tuple[Any, jax.Array]:
             fit, fresh = dot(left, right.T), block.fresh
-            slope, curvature = _quadratic(block, fit, goal, level, warm)
+            slope, curvature = _quadratic(block, fit, goal, level, warm, reach)
             gram, force = dot(curvature, pairs), dot(slope, right)
             step = _solve(gram, force)
             gain, size = (step * force * fresh).sum(), (_size(gram, left) * fresh[:, 0]).sum()
@@ -94,7 +98,7 @@ class Factorisation:
             left += step
             if self.basis is not None:
                 return (gain, size, cost, None), left
-            slope, curvature = _quadratic(block, dot(left, right.T), goal, level, warm)
+            slope, curvature = _quadratic(block, dot(left, right.T), goal, level, warm, reach)
             # An explicit transpose of the small side is much the faster product on a CPU.
             small = lax.optimization_barrier(((_pairs(left) * fresh).T, (left * fresh).T))
             return (gain, size, cost, (dot(small[0], curvature), dot(small[1], slope))), left

@@ -113,6 +113,7 @@ class Rows:
         goal: Goal,
         level: jax.Array,
         warm: bool,
+        reach: jax.Array,
     ) -> Move:
         """Regress the rows on their coordinates, with the weights of the loss."""
         (Y, distances), view = cache, self._shifted(point.offset)
