@@ -49,7 +49,7 @@ def prepared(entries: Entries, options: Options) -> tuple[Factorisation, Goal, j
 
     total, count = lax.stop_gradient(entries).fold(totals)[0]
     code = arguments.status_of(*failures, (~jnp.isfinite(total), Status.NONFINITE))
-    entries, options = arguments.gated(code == 0, (entries, options))
+    entries, options = arguments.gated(code == 0, entries), options.only_if(code == 0)
 
     sample = entries.sample()
     values, mean = lax.stop_gradient(sample.values), total / jnp.maximum(count, 1) * 2.0**24

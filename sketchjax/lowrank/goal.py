@@ -50,6 +50,10 @@ class Options(NamedTuple):
             max_steps,
         )
 
+    def only_if(self, sound: jax.Array) -> "Options":
+        """A failed problem takes no steps, so that it does not hold up its batch."""
+        return arguments.gated(sound, self)._replace(max_steps=jnp.where(sound, self.max_steps, 0))
+
     def invalid(self) -> tuple[jax.Array, Status]:
         valid = arguments.all_positive(self.scale, self.tol) & jnp.all(self.loss.in_range())
         return ~valid, Status.BAD_PARAMETER

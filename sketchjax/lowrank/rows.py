@@ -1,5 +1,6 @@
 """Rows as points, and their distances to a subspace."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -136,7 +137,13 @@ class Rows:
         return Flat(orthonormal(point.basis), point.offset)
 
     def gradient(self, point: Flat, goal: Goal, level: jax.Array) -> Flat:
-        squares, pull_back = jax.vjp(lambda flat: self.project(flat, False)[1], point)
+        # Second derivatives multiply the data by itself, so here it is rescaled for real.
+        matrix, center, unit = self.view.matrix, self.view.center, self.view.unit
+        matrix = dataclasses.replace(matrix, values=matrix.values * (1 / unit))
+        rows = dataclasses.replace(
+            self, view=View(matrix, None if center is None else center / unit)
+        )
+        squares, pull_back = jax.vjp(lambda flat: rows.project(flat, False)[1], point)
         return pull_back(self._weighted(goal.weight(safe_sqrt(squares), level)) / 2)[0]
 
     def tangent(self, point: Flat, change: Flat) -> Flat:

@@ -222,7 +222,7 @@ def _robust_subspace(
     pivot_key, sample_key, coreset_key, search_key = jax.random.split(key, 4)
     unit, finite = _unit(matrix)
     code = arguments.status_of(options.invalid(), (~finite, Status.NONFINITE))
-    matrix, options = arguments.gated(code == 0, (matrix, options))
+    matrix, options = arguments.gated(code == 0, matrix), options.only_if(code == 0)
     pivot = _medoid(pivot_key, View(matrix, None, unit)) if center else None
     rows, goal, lengths = _prepared(View(matrix, pivot, unit), options)
     fixed, fixed_goal = lax.stop_gradient((rows, goal))

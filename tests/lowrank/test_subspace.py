@@ -154,6 +154,22 @@ def test_gradients_through_the_centre_the_scale_and_the_cutoff(
     assert (slopes((A * np.nan, 1.0))[0] == 0).all()
 
 
+def test_float32_gradient_of_the_objective_in_any_unit(key, rng):
+    """By the envelope theorem, each row's gradient is the direction of its residual."""
+    A = rng.normal(size=(30, 5)) * [9, 8, 1, 1, 1]
+    init = sj.Subspace(np.eye(5, 2), np.zeros(5), *[None] * 6)
+
+    def objective(A):
+        fit = sj.robust_subspace(key, A, 2, init=init, tol=1e-5)
+        return fit.objective, fit.basis
+
+    gradient = jax.jit(jax.grad(objective, has_aux=True))
+    for unit in (1, 1e20, 1e-20):
+        found, basis = gradient((unit * A).astype(np.float32))
+        residuals = A - A @ basis @ basis.T
+        assert_allclose(found, residuals / distances(A, basis)[:, None], atol=1e-3)
+
+
 def test_bad_input_and_limits(key):
     A = load_digits().data.astype(np.float32)
     for error, match, arguments, options in [
