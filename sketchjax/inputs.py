@@ -10,12 +10,10 @@ import numpy as np
 from sketchjax.linalg.dense import Dense
 from sketchjax.linalg.sparse import Sparse
 from sketchjax.linalg.sparse_input import as_sparse, is_sparse
+from sketchjax.linalg.transfer import on_device
 from sketchjax.tracing import is_traced
 
 Matrix = Dense | Sparse
-
-_ALIGNMENT = 64
-_LARGE_COPY_BYTES = 1 << 20
 
 
 def numeric(value: Any, name: str) -> Any:
@@ -71,27 +69,6 @@ def compute_dtype(*arrays: Any) -> np.dtype:
     """
     sizes = [a.dtype.itemsize for a in arrays if jnp.issubdtype(a.dtype, jnp.floating)]
     return jax.dtypes.canonicalize_dtype(np.float64 if max(sizes, default=8) > 4 else np.float32)
-
-
-def on_device(array: Any, dtype: np.dtype) -> jax.Array:
-    """A dense array from `numeric` as a JAX array of type `dtype`."""
-    if isinstance(array, jax.Array):
-        return array if array.dtype == dtype else array.astype(dtype)
-    if array.nbytes < _LARGE_COPY_BYTES:
-        return jax.device_put(np.asarray(array, dtype, order="C"))
-    return jax.device_put(_aligned(array, dtype))
-
-
-def _aligned(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """JAX adopts an aligned buffer as it is. Its own copy is several times slower than NumPy's."""
-    if array.dtype == dtype and array.flags.c_contiguous and array.ctypes.data % _ALIGNMENT == 0:
-        return np.asarray(array)
-    size = array.size * np.dtype(dtype).itemsize
-    buffer = np.empty(size + _ALIGNMENT, np.uint8)
-    offset = -buffer.ctypes.data % _ALIGNMENT
-    copy = buffer[offset : offset + size].view(dtype).reshape(array.shape)
-    np.copyto(copy, array, casting="unsafe")
-    return copy
 
 
 def as_matrix(value: Any, name: str = "A", dtype: np.dtype | None = None) -> Matrix:

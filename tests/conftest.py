@@ -1,7 +1,11 @@
+import os
+
 import jax
 import pytest
 from hypothesis import settings
 
+# Several test processes share one accelerator.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_enable_x64", True)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)

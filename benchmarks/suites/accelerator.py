@@ -45,7 +45,13 @@ def sketches():
 def least_squares():
     """The error is relative to the float64 solution."""
     A, b = regression_on_device((N, D), condition=1e3)
-    exact = jax.jit(lambda A, b: jnp.linalg.solve(A.T @ A, b @ A))(A.astype(float), b.astype(float))
+
+    @jax.jit
+    def in_float64(A, b):
+        A, b = A.astype(float), b.astype(float)
+        return jnp.linalg.solve(A.T @ A, b @ A)
+
+    exact = in_float64(A, b)
 
     @jax.jit
     def jax_qr(A, b):
@@ -56,15 +62,23 @@ def least_squares():
     if importlib.util.find_spec("torch"):
         import torch
 
-        tensors = torch.from_dlpack(A), torch.from_dlpack(b)[:, None]
-        rivals["PyTorch"] = lambda: torch.linalg.lstsq(*tensors).solution[:, 0].cpu().numpy()
+        # torch.linalg.lstsq refuses this many rows.
+        joined = torch.from_dlpack(jnp.column_stack([A, b]))
+
+        def torch_qr():
+            R = torch.linalg.qr(joined, mode="r")[1]
+            return torch.linalg.solve(R[:D, :D], R[:D, D]).cpu().numpy()
+
+        rivals["PyTorch QR"] = torch_qr
+    targets = dict.fromkeys(rivals, 5)
+    rivals["JAX normal equations in float64"] = lambda: in_float64(A, b)
     yield Comparison(
         "lstsq 2²⁴×64, condition 10³",
         lambda: sj.lstsq(KEY, A, b).coef,
         rivals,
         lambda x: float(jnp.linalg.norm(x - exact) / jnp.linalg.norm(exact)),
         1e-4,
-        dict.fromkeys(rivals, 5),
+        targets,
     )
 
 

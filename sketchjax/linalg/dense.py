@@ -11,7 +11,7 @@ from jax import lax
 
 from sketchjax.tracing import pytree
 
-_SLOW_PRODUCT_SIZE = 1 << 16
+_SLOW_PRODUCT_SIZE = 512
 
 
 def dot(left: jax.Array, right: jax.Array) -> jax.Array:

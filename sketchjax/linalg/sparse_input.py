@@ -10,6 +10,7 @@ import scipy.sparse
 from jax.experimental.sparse import BCOO, BCSR
 
 from sketchjax.linalg.sparse import Sparse
+from sketchjax.linalg.transfer import on_device
 
 
 def is_sparse(value: Any) -> bool:
@@ -38,8 +39,6 @@ def _index_dtype(shape: tuple[int, ...]) -> np.dtype:
 
 
 def _from_scipy(matrix: Any, dtype: Any) -> Sparse:
-    from sketchjax.inputs import on_device  # inputs.py imports this module
-
     index = _index_dtype(matrix.shape)
     if matrix.format == "coo":
         rows, columns = matrix.row, matrix.col

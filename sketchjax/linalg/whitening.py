@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from sketchjax.linalg.dense import Dense, dot, row_sums, transposed_dot
-from sketchjax.linalg.design import DenseDesign, Design
+from sketchjax.linalg.dense_design import DenseDesign
+from sketchjax.linalg.design import Design
 from sketchjax.linalg.sparse import Sparse
 from sketchjax.linalg.sparse_design import SparseDesign
 from sketchjax.tracing import when

@@ -11,6 +11,7 @@ import optax
 
 from sketchjax import sketches
 from sketchjax.inputs import as_key, as_size, column_names, compute_dtype, numeric
+from sketchjax.linalg.sharding import with_automatic_axes
 from sketchjax.losses import L2, Huber, Loss
 from sketchjax.precision import host_precision
 from sketchjax.regression import one_pass
@@ -186,6 +187,13 @@ def _build_sketch(key: jax.Array, task: Task, family: Any, size: int, refine: bo
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def _solve(
+    key: jax.Array, task: Task, options: Options, refine: bool, sample_size: int | None
+) -> Estimate:
+    solve = functools.partial(_solve_targets, refine=refine, sample_size=sample_size)
+    return with_automatic_axes(solve, key, task, options)
+
+
+def _solve_targets(
     key: jax.Array, task: Task, options: Options, refine: bool, sample_size: int | None
 ) -> Estimate:
     def one_target(single: Task, start: Start | None) -> Estimate:

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sketchjax.inputs import as_matrix, numeric, on_device
+from sketchjax.inputs import as_matrix, numeric
 from sketchjax.linalg.dense import Dense
+from sketchjax.linalg.transfer import on_device
 from sketchjax.losses import L0, L1, Loss, Lp
 from sketchjax.regression.task import Task
 from sketchjax.tracing import is_traced

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sketchjax.inputs import compute_dtype, numeric
+from sketchjax.linalg.sharding import with_automatic_axes
 from sketchjax.precision import host_precision
 from sketchjax.regression.arguments import (
     MAX_FACTOR_WIDTH,
@@ -100,6 +101,9 @@ def _numbered(clusters: Any, rows: int) -> tuple[Any, int]:
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def _errors(task: Task, fitted: Start, labels: Any, count: int, kind: str) -> Errors:
-    return task.for_each_target(
-        lambda single, fitted: standard_errors(single, fitted, kind, labels, count), fitted
-    )
+    def every_target(task: Task, fitted: Start, labels: Any) -> Errors:
+        return task.for_each_target(
+            lambda single, fitted: standard_errors(single, fitted, kind, labels, count), fitted
+        )
+
+    return with_automatic_axes(every_target, task, fitted, labels)

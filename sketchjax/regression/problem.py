@@ -6,7 +6,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from sketchjax.linalg.dense import Dense, dot
+from sketchjax.linalg.dense import Dense
 from sketchjax.linalg.design import Design
 from sketchjax.linalg.whitening import in_basis, raw_design
 from sketchjax.losses import Loss

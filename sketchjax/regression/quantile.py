@@ -12,8 +12,10 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from sketchjax.linalg.dense import Dense
-from sketchjax.linalg.design import DenseDesign, Design
+from sketchjax.linalg.dense_design import DenseDesign
+from sketchjax.linalg.design import Design
 from sketchjax.linalg.selection import middle_values
+from sketchjax.linalg.sharding import running_total
 from sketchjax.losses import Huber, Loss
 from sketchjax.regression.descent import Limits, Solution
 from sketchjax.regression.interior_point import Vertex, interior_point
@@ -119,6 +121,6 @@ def _nearest(distance: jax.Array, size: int, guess: jax.Array) -> tuple[jax.Arra
     """`size` row numbers that hold the rows of least distance, and which of them count."""
     share = 0.9 * size / len(distance)
     bound = middle_values(distance, None, guess, rtol=0.1, share=share)[0]
-    counts = jnp.cumsum((distance <= bound) & (distance < jnp.inf), dtype=jnp.int32)
+    counts = running_total(((distance <= bound) & (distance < jnp.inf)).astype(jnp.int32))
     ranks = jnp.arange(1, size + 1, dtype=jnp.int32)
     return jnp.minimum(jnp.searchsorted(counts, ranks), len(distance) - 1), ranks <= counts[-1]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from sketchjax.linalg.dense import dot, row_sums
-from sketchjax.linalg.design import DenseDesign
+from sketchjax.linalg.dense_design import DenseDesign
 from sketchjax.linalg.whitening import Whitening, in_basis, inverse_root, whiten
 from sketchjax.losses import L2, Lp, Quantile
 from sketchjax.regression.descent import Limits, Solution, descend

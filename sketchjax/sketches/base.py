@@ -2,18 +2,19 @@
 
 import dataclasses
 import functools
-import math
 from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sketchjax.inputs import as_key, as_size, compute_dtype, numeric, on_device
+from sketchjax.inputs import as_key, as_size, compute_dtype, numeric
 from sketchjax.linalg.blocking import is_sharded
 from sketchjax.linalg.dense import Dense
+from sketchjax.linalg.sharding import row_parts, with_automatic_axes
 from sketchjax.linalg.sparse import Sparse
 from sketchjax.linalg.sparse_input import as_sparse, is_sparse
+from sketchjax.linalg.transfer import on_device
 from sketchjax.tracing import is_traced
 
 T = TypeVar("T")
@@ -185,9 +186,8 @@ def _apply_sharded(sketch: Sketch, block: jax.Array, start: jax.Array | None) ->
     axes of the mesh those are split over.
     """
     sharding = jax.typeof(block).sharding
-    mesh = sharding.mesh
-    parts = math.gcd(len(block), mesh.size // math.prod(mesh.shape[a] for a in mesh.manual_axes))
-    if parts == 1 and not mesh.explicit_axes:
+    parts = row_parts(block)
+    if parts == 1 and not sharding.mesh.explicit_axes:
         return sketch._apply(block, start)
 
     def total(sketch: Sketch, block: jax.Array, start: jax.Array | None) -> jax.Array:
@@ -195,12 +195,7 @@ def _apply_sharded(sketch: Sketch, block: jax.Array, start: jax.Array | None) ->
         starts += 0 if start is None else start
         return jax.vmap(sketch._apply)(block.reshape(parts, -1, block.shape[1]), starts).sum(0)
 
-    if not mesh.explicit_axes:
-        return total(sketch, block, start)
-    with jax.sharding.use_abstract_mesh(mesh):
-        columns = jax.P(None, sharding.spec[1])
-        automatic = jax.sharding.auto_axes(total, axes=mesh.explicit_axes, out_sharding=columns)
-        return automatic(sketch, block, start)
+    return with_automatic_axes(total, sketch, block, start, layout=jax.P(None, sharding.spec[1]))
 
 
 @functools.partial(jax.jit, static_argnames="flip")

@@ -10,11 +10,12 @@ import numpy as np
 import scipy.linalg
 from jax import lax
 
-from sketchjax.inputs import compute_dtype, numeric, on_device
+from sketchjax.inputs import compute_dtype, numeric
 from sketchjax.linalg.blocking import block_length, hadamard_radix, is_sharded, on_cpu
 from sketchjax.linalg.dense import dot
 from sketchjax.linalg.loops import assemble, fold, rows_at
 from sketchjax.linalg.multilinear import multilinear
+from sketchjax.linalg.transfer import on_device
 
 
 def fwht(x: Any, axis: int = -1) -> jax.Array:

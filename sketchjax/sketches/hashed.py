@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sketchjax.inputs import as_size, compute_dtype, on_device
+from sketchjax.inputs import as_size, compute_dtype
 from sketchjax.linalg.blocking import block_length, on_cpu, scatter_copies, scatter_lanes
 from sketchjax.linalg.dense import transposed_dot
 from sketchjax.linalg.loops import accumulate, add_at, pick, rows_at
 from sketchjax.linalg.multilinear import multilinear
 from sketchjax.linalg.sparse import Sparse, entry_block_length
+from sketchjax.linalg.transfer import on_device
 from sketchjax.sketches.base import Oblivious, checked_pytree
 from sketchjax.sketches.hashing import as_sign, below, random_bits, seed_at, seed_of
 from sketchjax.tracing import is_eager

@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sketchjax.inputs import as_key, as_size, compute_dtype, on_device
+from sketchjax.inputs import as_key, as_size, compute_dtype
+from sketchjax.linalg.sharding import running_total
 from sketchjax.linalg.sparse import Sparse
+from sketchjax.linalg.transfer import on_device
 from sketchjax.sketches.base import Sketch, checked_pytree
 from sketchjax.sketches.hashing import below, counter, random_bits, seed_of
 from sketchjax.tracing import is_traced
@@ -97,7 +99,7 @@ def draw(key: jax.Array, m: int, scores: jax.Array) -> RowSample:
     total = scores.sum()
     tickets = jnp.where(scores > 0, jnp.ceil(scores / total * 2.0**30), 0).astype(jnp.uint32)
     tickets = jnp.maximum(tickets, scores > 0)
-    ends = jnp.cumsum(tickets)
+    ends = running_total(tickets)
     width, spare = jnp.divmod(ends[-1], jnp.uint32(m))
     strata = counter(m)
     bits = random_bits(seed_of(key, "draw", m), strata)

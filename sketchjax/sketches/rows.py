@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from sketchjax.inputs import Matrix
-from sketchjax.linalg.blocking import block_length
+from sketchjax.linalg.blocking import block_length, is_sharded
 from sketchjax.linalg.dense import dot, transposed_dot
 from sketchjax.linalg.loops import assemble, fold, pick, rows_at
 from sketchjax.linalg.sparse import Sparse
@@ -113,6 +113,8 @@ class Rows:
 
     @property
     def _length(self) -> int:
+        if is_sharded(self.matrix.values):
+            return self.shape[0]
         return block_length(self.shape[0], 2 * self.shape[1], self.dtype, at_least=512)
 
     def _block(self, offset: jax.Array) -> jax.Array:

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sketchjax.inputs import Matrix, as_key, as_size, compute_dtype, numeric, on_device
+from sketchjax.inputs import Matrix, as_key, as_size, compute_dtype, numeric
 from sketchjax.linalg.dense import Dense, dot, transposed_dot
+from sketchjax.linalg.transfer import on_device
 from sketchjax.losses import L2, Loss
 from sketchjax.sketches.leverage import (
     estimated_leverage,

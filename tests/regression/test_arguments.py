@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-import polars as pl
 import pytest
 import scipy.sparse
 
@@ -28,7 +27,7 @@ A = (4 * A).round()
         np.asfortranarray,
         jnp.asarray,
         pd.DataFrame,
-        pl.DataFrame,
+        lambda A: pytest.importorskip("polars").DataFrame(A),
         lambda A: A.astype(np.int8),
         lambda A: A.astype(">f8"),
         lambda A: A.astype(object),

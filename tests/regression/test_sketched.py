@@ -102,7 +102,7 @@ def test_optax_solves_the_same_small_problem(key, solver):
 @pytest.mark.parametrize(
     "options",
     [{"sketch": sj.SRHT}, {"sketch": sj.leverage_sample}, {"solver": optax.lbfgs()}],
-    ids=str,
+    ids=["SRHT", "leverage", "lbfgs"],
 )
 def test_refining_makes_the_sketch_irrelevant(key, options):
     expected = sj.regress(key, A, B, intercept=True)

@@ -1,0 +1,61 @@
+"""Products with some rows of a standardised matrix."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from sketchjax.linalg.blocking import fuses_reductions
+from sketchjax.linalg.dense import dot, transposed_dot
+
+
+class Block(NamedTuple):
+    """[columns, ones] if `intercept`, else `columns`. A dead row is zero in both.
+
+    The two stay apart because one more column would spoil the alignment of the others.
+    """
+
+    columns: jax.Array
+    ones: jax.Array
+    intercept: bool
+
+    def whole(self) -> jax.Array:
+        return jnp.column_stack([self.columns, self.ones]) if self.intercept else self.columns
+
+    def times(self, x: jax.Array) -> jax.Array:
+        if not self.intercept:
+            return dot(self.columns, x)
+        return (
+            dot(self.columns, x[:-1]) + (self.ones if x.ndim == 1 else self.ones[:, None]) * x[-1]
+        )
+
+    def combine(self, y: jax.Array, precise: bool) -> jax.Array:
+        """y @ self, for one row y or a few. A sum is more `precise` than a product."""
+        if not (precise or fuses_reductions()):
+            sums = dot(y, self.columns)
+        elif y.ndim == 2:
+            return jnp.stack([self.combine(row, precise) for row in y])
+        else:
+            sums = (y[:, None] * self.columns).sum(0)
+        if not self.intercept:
+            return sums
+        return jnp.concatenate([sums, (y * self.ones).sum(-1, keepdims=True)], axis=-1)
+
+    def gram(self, weights: jax.Array | None, basis: jax.Array | None) -> jax.Array:
+        rows = self.columns if basis is None else self.times(basis)
+        gram = _symmetric_product(rows if weights is None else rows * weights[:, None], rows)
+        if basis is not None or not self.intercept:
+            return gram
+        edge = self.combine(self.ones if weights is None else weights, precise=False)
+        return jnp.vstack([jnp.column_stack([gram, edge[:-1]]), edge])
+
+
+def _symmetric_product(left: jax.Array, right: jax.Array) -> jax.Array:
+    """`left.T @ right` where that is symmetric. Wide products skip the lower blocks."""
+    half = left.shape[1] // 2
+    if half < 128:
+        return transposed_dot(left, right)
+    corner = transposed_dot(left[:, :half], right[:, half:])
+    first = _symmetric_product(left[:, :half], right[:, :half])
+    second = _symmetric_product(left[:, half:], right[:, half:])
+    return jnp.block([[first, corner], [corner.T, second]])

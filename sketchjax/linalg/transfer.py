@@ -1,0 +1,30 @@
+"""Moves host arrays to the device."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+_ALIGNMENT = 64
+_LARGE_COPY_BYTES = 1 << 20
+
+
+def on_device(array: Any, dtype: np.dtype) -> jax.Array:
+    """A NumPy or JAX array as a JAX array of type `dtype`."""
+    if isinstance(array, jax.Array):
+        return array if array.dtype == dtype else array.astype(dtype)
+    if array.nbytes < _LARGE_COPY_BYTES:
+        return jax.device_put(np.asarray(array, dtype, order="C"))
+    return jax.device_put(_aligned(array, dtype))
+
+
+def _aligned(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """JAX adopts an aligned buffer as it is. Its own copy is several times slower than NumPy's."""
+    if array.dtype == dtype and array.flags.c_contiguous and array.ctypes.data % _ALIGNMENT == 0:
+        return np.asarray(array)
+    size = array.size * np.dtype(dtype).itemsize
+    buffer = np.empty(size + _ALIGNMENT, np.uint8)
+    offset = -buffer.ctypes.data % _ALIGNMENT
+    copy = buffer[offset : offset + size].view(dtype).reshape(array.shape)
+    np.copyto(copy, array, casting="unsafe")
+    return copy
