@@ -1,0 +1,165 @@
+"""`RobustRegressor`."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import numpy as np
+from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
+from sklearn.utils import Tags, check_array, check_consistent_length
+from sklearn.utils.validation import check_is_fitted
+
+from sketchjax.estimators.padding import bucket, padded
+from sketchjax.estimators.validation import checked_features, checked_weights, key_from
+from sketchjax.losses import Huber, Loss
+from sketchjax.regression import Summary, regress, summarize
+from sketchjax.regression.scale import NORMAL_MAD
+
+_OUTLIER_DEVIATIONS = 3
+_ROUNDING_ERRORS = 100
+
+
+class RobustRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
+    """Linear regression under any loss, quantiles included: `regress` as an estimator.
+
+    Args:
+        loss: A loss from `sketchjax.losses`, such as `Quantile(0.9)`. None means `Huber()`.
+        fit_intercept: Whether to fit an intercept.
+        ridge, scale, sketch, sketch_size, refine, tol, max_steps: As in `regress`. With `L2()`,
+            `ridge` is the `alpha` of scikit-learn's `Ridge`.
+        random_state: None, an integer or a `RandomState`, from which the key is drawn.
+
+    Attributes:
+        coef_: The (d,) coefficients, or (t, d) for t targets.
+        intercept_, scale_, rank_, n_iter_: The intercept, scale, rank and steps of the fit.
+        outliers_: A mask of y's shape: the residuals beyond 3 times median(|r|)/0.67449. For an
+            asymmetric loss, r is first centred at its median.
+        result_: The `Fit`, with its `status`.
+
+    >>> x = np.arange(20.0)
+    >>> model = RobustRegressor().fit(x[:, None], np.where(x == 7, 1000, 2 * x + 1))
+    >>> model.coef_.round(6), np.flatnonzero(model.outliers_)
+    (array([2.]), array([7]))
+    """
+
+    def __init__(
+        self,
+        loss: Loss | None = None,
+        *,
+        fit_intercept: bool = True,
+        ridge: float = 0.0,
+        scale: float | None = None,
+        sketch: Any = None,
+        sketch_size: int | None = None,
+        refine: bool = True,
+        tol: float | None = None,
+        max_steps: int | None = None,
+        random_state: Any = None,
+    ) -> None:
+        self.loss = loss
+        self.fit_intercept = fit_intercept
+        self.ridge = ridge
+        self.scale = scale
+        self.sketch = sketch
+        self.sketch_size = sketch_size
+        self.refine = refine
+        self.tol = tol
+        self.max_steps = max_steps
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit y, of shape (n,) or (n, t). A row of weight 2 counts as two rows."""
+        X, y, weights = data = self._checked(X, y, sample_weight, reset=True)
+        loss = Huber() if self.loss is None else self.loss
+        A, b, counts = self._padded(X, y, weights, loss)
+        result = regress(
+            key_from(self.random_state), A, b, loss, weights=counts, intercept=self.fit_intercept,
+            ridge=self.ridge, scale=self.scale, sketch=self.sketch, sketch_size=self.sketch_size,
+            refine=self.refine, tol=self.tol, max_steps=self.max_steps,
+        )  # fmt: skip
+        result = jax.tree.map(lambda leaf: np.array(leaf)[()], result)
+        names = tuple(self.feature_names_in_) if hasattr(self, "feature_names_in_") else None
+        self.result_ = dataclasses.replace(
+            result, coef=result.coef[: X.shape[1]], has_weights=weights is not None, names=names
+        )
+        self.coef_, self.intercept_ = self.result_.coef.T, result.intercept
+        self.scale_, self.rank_, self.n_iter_ = result.scale, result.rank, result.steps
+        residual = y - self._predicted(X)
+        self.outliers_ = self._outliers(residual, y, weights, loss)
+        self._data, self._misfit = data, self._mean_size(residual, y, weights)
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """X @ coef_.T + intercept_."""
+        check_is_fitted(self)
+        return self._predicted(checked_features(self, X, reset=False))
+
+    def summary(
+        self,
+        X: Any = None,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        kind: str = "sandwich",
+        clusters: Any = None,
+    ) -> Summary:
+        """Standard errors and intervals, as from `summarize`.
+
+        The estimator keeps a reference to its training data for this, but a pickle or a copy leaves
+        the data out. After loading one, pass what was passed to `fit`.
+        """
+        check_is_fitted(self)
+        if X is None and self._data is None:
+            raise ValueError("a pickle or a copy holds no training data; call summary(X, y)")
+        data = self._data if X is None else self._checked(X, y, sample_weight, reset=False)
+        X, y, weights = data
+        if y.shape != self.outliers_.shape or not np.allclose(
+            self._mean_size(y - self._predicted(X), y, weights), self._misfit, rtol=1e-5, atol=0
+        ):
+            raise ValueError("summary needs the X, y and sample_weight of the fit, unchanged")
+        return summarize(self.result_, X, y, weights=weights, kind=kind, clusters=clusters)
+
+    def _checked(self, X: Any, y: Any, weights: Any, reset: bool) -> tuple[Any, Any, Any]:
+        if y is None:
+            raise ValueError("RobustRegressor requires y to be passed, but the target y is None")
+        X = checked_features(self, X, reset=reset)
+        y = check_array(y, ensure_2d=False, estimator=self, input_name="y")
+        check_consistent_length(X, y)
+        y = y.astype(np.float64) if y.dtype == object else y
+        return X, y, checked_weights(weights, X.shape[0])
+
+    def _padded(self, X: Any, y: Any, weights: Any, loss: Loss) -> tuple[Any, Any, Any]:
+        """Rows of weight zero and columns of zeros leave the optimum as it is, but not a sketch."""
+        # Spare columns, or many spare rows, would weaken the search behind a non-convex loss.
+        shape = bucket(X.shape, tight=not getattr(loss, "convex", False))
+        if shape is None or not self.refine or self.sketch is not None:
+            return X, y, weights
+        weights = np.ones(len(y), X.dtype) if weights is None else weights
+        return padded(X, shape), padded(y, shape[:1]), padded(weights, shape[:1])
+
+    def _predicted(self, X: Any) -> np.ndarray:
+        return X @ self.coef_.T + self.intercept_
+
+    def _outliers(self, residual: Any, y: Any, weights: Any, loss: Loss) -> np.ndarray:
+        def median(values: np.ndarray) -> np.ndarray:
+            return np.quantile(values, 0.5, axis=0, weights=weights, method="inverted_cdf")
+
+        size = np.abs(residual if loss.symmetric else residual - median(residual))
+        # At an exact fit the median is a rounding error, and the others must not stand out from it.
+        rounding = np.abs(y) + median(np.abs(y)) + np.abs(self.intercept_)
+        rounding = rounding * (_ROUNDING_ERRORS * np.finfo(self.coef_.dtype).eps)
+        return size > np.maximum(_OUTLIER_DEVIATIONS * median(size) / NORMAL_MAD, rounding)
+
+    def _mean_size(self, residual: Any, y: Any, weights: Any) -> np.ndarray:
+        """Tells the training data from other data. A share of y hides an exact fit's rounding."""
+        share = np.finfo(self.coef_.dtype).eps * 1e7
+        return np.average(np.abs(residual) + share * np.abs(y), axis=0, weights=weights)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        return {name: None if name == "_data" else value for name, value in state.items()}
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
