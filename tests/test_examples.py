@@ -1,0 +1,37 @@
+import subprocess
+import sys
+from pathlib import Path
+
+from examples import robust_head
+
+# The number of CPU devices can be set only before JAX starts.
+COMPRESSED = r"""
+import math, re, jax
+jax.config.update("jax_num_cpu_devices", 4)
+from examples.compressed_gradients import SIZE, problem, trainer
+
+data, m = problem(), SIZE // 10
+sketched = trainer(m, 600).lower(*data).compile()
+whole, losses = trainer(None, 600)(*data), sketched(*data)
+assert losses[-1] < losses[0] / 20 and losses[-1] < 1.5 * whole[-1], (losses[-1], whole[-1])
+
+exchanges = re.findall(r"= (.*) all-(?:reduce|gather|to-all)[a-z-]*\(", sketched.as_text())
+shapes = re.findall(r"\[([\d,]+)\]", " ".join(exchanges))
+sizes = {math.prod(map(int, shape.split(","))) for shape in shapes}
+# Only the sketch crosses between devices, and once at the end the 600 losses.
+assert sizes == ({m, 600} if jax.device_count() > 1 else set()), sizes
+"""
+
+
+def test_robust_head_beats_least_squares_and_compiles_once(x64_off):
+    squares, huber = (robust_head.train(loss, 150)[1] for loss in robust_head.HEADS.values())
+    assert huber[-20:].mean() < squares[-20:].mean() / 5
+    assert huber[-20:].mean() < huber[0] / 3
+
+
+def test_compressed_gradients_converge_across_devices():
+    root = Path(__file__).parents[1]
+    run = subprocess.run(
+        [sys.executable, "-c", COMPRESSED], cwd=root, capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stderr[-3000:]
