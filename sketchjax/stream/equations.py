@@ -4,7 +4,7 @@ A sample that has the stream's values of these sums at a point is optimal there 
 stream is. Everything here handles one target.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from sketchjax.inputs import Matrix
 from sketchjax.linalg.dense import dot
 from sketchjax.linalg.design import Design
 from sketchjax.linalg.selection import middle_values
+from sketchjax.losses import Quantile
 from sketchjax.regression.problem import positive_or
 from sketchjax.regression.scale import NORMAL_MAD, S_LOSS, bisquare, rounding_level, smallest_target
 from sketchjax.regression.task import Task, is_kinked, objective, pose
@@ -25,7 +26,8 @@ _NEAREST = 0.005
 
 
 class Point(NamedTuple):
-    """`xs` holds the fit in standardised columns, then the S-estimate if one sets the scale."""
+    """`xs` holds the fit in standardised columns. A second row is the S-estimate that sets the
+    scale, or for a linear program the fit of the loss rounded over `scale`."""
 
     xs: jax.Array
     scale: jax.Array
@@ -68,10 +70,13 @@ def cost(task: Task, residual: jax.Array, scale: jax.Array) -> jax.Array:
 def terms(task: Task, design: Design, r: jax.Array, focus: Focus) -> Sums:
     """For each row, its factors in sums of the rows of Z, and its terms in sums of numbers."""
     scale, none = focus.point.scale, r[:, :0].T
-    psi = pose(task, design).loss.psi(r[:, 0] / scale)
+    loss = pose(task, design).loss
+    psi = loss.psi(r[:, 0] / scale)
     if is_kinked(task.loss):
-        tied = _tied(r[:, 0], focus)
-        return Sums(jnp.stack([psi * ~tied, tied.astype(r.dtype)]), none)
+        tied = tied_rows(r[:, 0], focus)
+        assert isinstance(loss, Quantile)
+        dual = jnp.clip((r[:, 1] - r[:, 0]) / scale, loss.tau - 1, loss.tau)
+        return Sums(jnp.stack([jnp.where(tied, dual, psi), tied.astype(r.dtype)]), none)
     if has_median(task):
         gap, level = _median_gap(r[:, 0], focus), 4 * focus.level
         sides = jnp.stack([gap < -level, gap > level, jnp.abs(gap) <= level])
@@ -96,7 +101,7 @@ def _weights(task: Task) -> jax.Array:
     return task.weights
 
 
-def _tied(r: jax.Array, focus: Focus) -> jax.Array:
+def tied_rows(r: jax.Array, focus: Focus) -> jax.Array:
     return jnp.abs(r) <= 16 * focus.level + _TIE * focus.typical
 
 
@@ -105,7 +110,7 @@ def _claims(task: Task, each: Sums, r: jax.Array, leverage: jax.Array, focus: Fo
     norm, r = jnp.sqrt(leverage), r[:, 0]
     claims = [leverage, norm * jnp.abs(each.vectors[0])]
     if is_kinked(task.loss):
-        tied = _tied(r, focus)
+        tied = tied_rows(r, focus)
         claims += [norm * ~tied / (jnp.abs(r) + focus.floor), norm * tied]
     else:
         claims += [norm / (jnp.abs(r) + focus.floor + focus.point.scale)]
@@ -115,7 +120,7 @@ def _claims(task: Task, each: Sums, r: jax.Array, leverage: jax.Array, focus: Fo
 
 
 @jax.jit
-def focus_on(task: Task, frame: Frame, point: Point, reach: float, count: float) -> Focus:
+def focus_on(task: Task, frame: Frame, point: Point, reach: Any, count: Any) -> Focus:
     """From a sample. Each claim gets an equal part of the next, which holds the share `reach`."""
     design = frame.design(task.matrix)
     problem, r = pose(task, design), residuals(task, design, point)

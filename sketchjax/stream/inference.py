@@ -170,8 +170,9 @@ _bandwidth_for = jax.jit(covariance.bandwidth_for)
 
 
 def _cast(tree: Any, dtype: np.dtype) -> Any:
-    floating = lambda leaf: np.result_type(leaf) == DOUBLE != dtype  # noqa: E731
-    return jax.tree.map(lambda leaf: np.asarray(leaf, dtype) if floating(leaf) else leaf, tree)
+    """float64 leaves in the data's precision, in which the rank is judged."""
+    arrays = jax.tree.map(np.asarray, tree)
+    return jax.tree.map(lambda a: a.astype(dtype, copy=False) if a.dtype == DOUBLE else a, arrays)
 
 
 def _problem(task: Task, target: _Target) -> Problem:

@@ -138,8 +138,9 @@ def _iterate(
     """s, V, the centre, and whether the tolerance was met."""
     d, width = source.width, 4 * rank + 10
     whole = d <= max(_NARROW, width)
-    basis = np.eye(d) if whole else generator(key).normal(size=(d, width))
+    basis: Any = None
     if not whole:
+        basis = generator(key).normal(size=(d, width))
         basis = orthonormal(basis if known is None else np.hstack([known, basis[:, rank:]]))
     reader = _Reader(source, center)
     sums = reader.add_up(basis, None if whole or passes == 1 else key, 4 * width)
@@ -165,14 +166,14 @@ _within_tolerance = jax.jit(power.within_tolerance, static_argnums=2)
 
 
 class _Reader:
-    """Passes over B = (A − origin)/unit. The first rows set the origin, and the largest the unit."""
+    """Passes over B = (A − origin)/unit, with the origin at the mean of the first rows."""
 
     def __init__(self, source: Source, center: bool) -> None:
         self._source, self._center = source, center
         self.origin, self.unit = np.zeros(source.width), 0.0
 
     def add_up(self, basis: Any, key: jax.Array | None = None, sketch_size: int = 0) -> _Sums:
-        """One pass. With a `key` it sketches the rows too."""
+        """One pass. A `basis` of None is the identity. With a `key` it sketches the rows too."""
         source, total = self._source, None
         basis = jax.device_put(basis)
         for number, chunk in enumerate(source.chunks()):
@@ -200,18 +201,16 @@ _unit_near = jax.jit(unit_near)
 
 
 @functools.partial(jax.jit, static_argnums=5)
-def _terms(
-    view: View, length: int, basis: jax.Array, key: Any, number: int, sketch_size: int
-) -> _Sums:
+def _terms(view: View, length: int, basis: Any, key: Any, number: int, sketch_size: int) -> _Sums:
     matrix: Matrix = view.matrix
     ones = (jnp.arange(matrix.shape[0]) < length).astype(DOUBLE)[:, None]
     if isinstance(matrix, Dense):
         # Subtracting first cancels no digits under a large offset.
         rows = matrix.values if view.center is None else (matrix.values - view.center) * ones
         view = View(Dense(rows), None, view.unit)
-    Y = view.times(basis) * ones
+    Y = (view.sketched(None) if basis is None else view.times(basis)) * ones
     both = view.transposed_times(jnp.concatenate([Y, ones], 1))
-    sums = _Sums(transposed_dot(Y, Y), both[:, :-1], both[:, -1])
+    sums = _Sums(both[:, :-1] if basis is None else transposed_dot(Y, Y), both[:, :-1], both[:, -1])
     if key is None:
         return sums
     sketch = SparseSign(jax.random.fold_in(key, number), sketch_size, len(ones), 2)
@@ -229,10 +228,11 @@ def _joined(total: _Sums, shrink: float, terms: _Sums) -> _Sums:
 
 @functools.partial(jax.jit, static_argnums=3)
 def _first_step(
-    basis: jax.Array, sums: _Sums, count: int, center: bool
+    basis: Any, sums: _Sums, count: int, center: bool
 ) -> tuple[jax.Array, power.Step, Any, jax.Array]:
     """A graded basis, its power step, the sketch, and the mean row, which all three leave out."""
     mean = sums.columns / count * center
+    basis = jnp.eye(len(mean)) if basis is None else basis
     along = dot(mean, basis)
     gram = sums.gram - count * jnp.outer(along, along)
     pulled = sums.pulled - count * jnp.outer(mean, along)

@@ -18,7 +18,8 @@ from sketchjax.stream.source import Source
 from sketchjax.tracing import pytree, static
 
 MAX_TARGETS = 256
-MAX_DENSE_WIDTH = 2048
+MAX_DENSE_WIDTH = 1024
+_USUAL_SIZE = 1 << 16
 _PROBES = 16
 # A row that leaves the span of the earlier ones must be kept, whatever its units.
 _NEW_DIRECTION = 1e7
@@ -71,7 +72,7 @@ def sample_size(source: Source, intercept: bool, wanted: Any, refine: bool) -> i
         raise ValueError(f"b may have at most {MAX_TARGETS} columns in a stream, got {targets}")
     least = max(64 * unknowns, 256 * targets, 1024)
     if wanted is None:
-        return max(min(1 << 16, (1 << 24) // unknowns), least)
+        return max(_USUAL_SIZE, least, 256 * unknowns * source.sparse)
     wanted = as_size(wanted, "sketch_size", 1 if refine else 4 * unknowns)
     return max(wanted, least) if refine else wanted
 

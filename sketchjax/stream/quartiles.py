@@ -9,7 +9,7 @@ _MARGIN = 8
 
 
 class Spread:
-    """Each bin keeps its weight and its extreme values, so one of two distinct values is exact."""
+    """Each bin keeps its weight, sum and extremes, which describe two distinct values exactly."""
 
     def __init__(self, values: np.ndarray, weights: np.ndarray) -> None:
         margin = _MARGIN * 0.45 * np.linalg.norm(weights / weights.sum())
@@ -18,7 +18,7 @@ class Spread:
         edges = np.unique([np.linspace(*pair, _BINS) for pair in ends])
         self._edges = np.append(edges, np.nextafter(ends[:, 1], np.inf))
         self._edges.sort()
-        self._mass = np.zeros(len(self._edges) + 1)
+        self._mass, self._sums = np.zeros((2, len(self._edges) + 1))
         self._least, self._greatest = self._mass + np.inf, self._mass - np.inf
         self._centre, self._moments = ends.mean(), np.zeros(2)
 
@@ -26,6 +26,7 @@ class Spread:
         values, weights = values[weights > 0], weights[weights > 0]
         bins = np.searchsorted(self._edges, values, side="right")
         np.add.at(self._mass, bins, weights)
+        np.add.at(self._sums, bins, weights * values)
         np.minimum.at(self._least, bins, values)
         np.maximum.at(self._greatest, bins, values)
         self._moments += [(weights * (values - self._centre) ** power).sum() for power in (1, 2)]
@@ -45,6 +46,7 @@ class Spread:
         sizes = self._mass * (count / self._mass.sum())
         ends = np.cumsum(sizes)
         bins = np.searchsorted(ends, rank + 0.5)
-        share = (rank - (ends - sizes)[bins]) / np.maximum(sizes[bins] - 1, 1)
+        share = (rank + 0.5 - (ends - sizes)[bins]) / sizes[bins]
         least, greatest = self._least[bins], self._greatest[bins]
-        return least + np.clip(share, 0, 1) * (greatest - least)
+        mean = self._sums[bins] / self._mass[bins]
+        return np.where(share * (greatest - least) < greatest - mean, least, greatest)

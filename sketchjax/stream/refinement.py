@@ -5,6 +5,7 @@ every row of high leverage or next to a kink or the median. Its weights are cali
 sums, and its optimum is the next point. So a point that stays put is the optimum of the stream.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -22,9 +23,12 @@ from sketchjax.stream.rows import Rows, count, padded, target_tasks, to_device
 from sketchjax.stream.sample_fit import Answer
 from sketchjax.stream.source import Source
 from sketchjax.stream.sums import added, stacked
+from sketchjax.stream.ties import in_doubt, with_duals
 
 # A fall in a linear program's cost under this share of the move is rounding on a flat face.
 _FLAT = 1e-11
+# Where the optimum is not unique the dual values may never settle.
+_CONFIRMATIONS = 4
 
 
 def refine_by_samples(
@@ -32,46 +36,63 @@ def refine_by_samples(
     source: Source,
     model: Task,
     pilot: Pilot,
-    solve: Callable[[Task, int, Point], Answer],
+    solve: Callable[[int, Task, Point], Answer],
     answers: dict[int, Answer],
     tol: float,
     max_steps: int,
 ) -> tuple[dict[int, Answer], dict[int, int]]:
     """The answers by target, and the steps of those that have settled."""
-    frame, size, targets = pilot.frame, pilot.size, range(len(pilot.total))
+    frame, kinked = pilot.frame, is_kinked(model.loss)
     assert frame is not None
-    coarseness = np.finfo(source.dtype).eps / np.finfo(np.float64).eps
-    task_of, answers = target_tasks(model, pilot.rows, size), dict(answers)
+    limits = tol, float(np.finfo(source.dtype).eps) / np.finfo(np.float64).eps
+    foci: dict[int, Focus] = {}
     settled: dict[int, int] = {}
-    for step in range(1, max_steps + 1):
-        moving = [j for j in answers if j not in settled]
-        if not moving:
-            break
-        foci = {}
-        for j in moving:
-            reach = size / pilot.present[j] / len(moving)
-            found = focus_on(task_of(j), frame, answers[j].point, reach, pilot.present[j])
-            foci[j] = jax.device_get(found)
-        idle = foci[moving[0]]._replace(shares=0 * foci[moving[0]].shares)
-        del task_of
-        rows, totals = _survey(rng, source, model, pilot, [foci.get(j, idle) for j in targets])
-        task_of = target_tasks(model, rows, size)
-        length = task_of(0).shape[0]
-        r, certain = (padded(array, length) for array in (rows["r"], rows["chance"] == 1))
-        del rows
-        for j, focus in foci.items():
-            sums, exact_cost = jax.tree.map(lambda total, j=j: total[j], totals)
-            weights = calibrate(task_of(j), frame, r[:, j], certain, focus, sums)
-            task = task_of(j).replace(weights=weights)
-            answer = solve(task, j, focus.point)
-            still, flat, before = _compare(
-                task, frame, r[:, j], focus, answer.point, tol, coarseness
-            )
-            answers[j] = answer._replace(cost=exact_cost + (answer.cost - before))
-            if flat and not still:
-                answers[j] = answer._replace(point=focus.point, cost=exact_cost)
-            if still or flat or answer.status >= Status.NONFINITE:
+    answers, standstills = dict(answers), dict.fromkeys(answers, 0)
+
+    def prepare(j: int, task: Task) -> None:
+        if kinked:
+            answers[j] = with_duals(task, frame, answers[j], functools.partial(solve, j))
+        reach = pilot.size / pilot.present[j] / len(answers)
+        foci[j] = jax.device_get(focus_on(task, frame, answers[j].point, reach, pilot.present[j]))
+
+    def advance(j: int, task: Task, r: np.ndarray, certain: np.ndarray, totals: Any) -> bool:
+        """Step to the optimum of the calibrated sample, and say whether that ends it."""
+        focus, (sums, exact_cost) = foci[j], jax.tree.map(lambda total: total[j], totals)
+        task = task.replace(weights=calibrate(task, frame, r, certain, focus, sums))
+        answer = solve(j, task, Point(focus.point.xs[: 1 if kinked else 2], focus.point.scale))
+        still, flat, before = _compare(task, frame, r, focus, answer.point, *limits)
+        answers[j] = answer._replace(cost=exact_cost + (answer.cost - np.asarray(before)))
+        if answer.status >= Status.NONFINITE:
+            return True
+        if flat and not still:
+            answers[j] = answer._replace(point=focus.point, cost=exact_cost)
+        prepare(j, task)
+        standstills[j] = standstills[j] + 1 if still or flat else 0
+        if kinked and 0 < standstills[j] < _CONFIRMATIONS:
+            return not in_doubt(task, frame, r, certain, focus, answers[j].point)
+        return standstills[j] > 0
+
+    def take_step(step: int) -> None:
+        some = next(iter(foci.values()))
+        idle = some._replace(shares=0 * some.shares)
+        each = [foci.get(j, idle) for j in range(len(pilot.total))]
+        rows, totals = _survey(rng, source, model, pilot, each)
+        task_of = target_tasks(model, rows, pilot.size)
+        r, certain = (
+            padded(part, task_of(0).shape[0]) for part in (rows["r"], rows["chance"] == 1)
+        )
+        for j in list(foci):
+            if advance(j, task_of(j), r[:, j], certain, totals):
                 settled[j] = step
+                del foci[j]
+
+    first_task = target_tasks(model, pilot.rows, pilot.size)
+    for j in answers:
+        prepare(j, first_task(j))
+    del first_task
+    for step in range(1, max_steps + 1):
+        if foci:
+            take_step(step)
     return answers, settled
 
 
@@ -96,7 +117,7 @@ def _compare(
     """Whether the step is too short to matter, whether it gains nothing, and the cost before it."""
     assert task.weights is not None
     design, old, weights = frame.design(task.matrix), focus.point, task.weights
-    moves = jnp.stack([design.times(x) for x in new.xs - old.xs])
+    moves = jnp.stack([design.times(x) for x in new.xs - old.xs[: len(new.xs)]])
     lengths = jnp.sqrt((weights * (moves / focus.typical) ** 2).sum(1) / weights.sum())
     unit = old.scale / focus.typical if task.estimates_scale else 1
     allowed = jnp.maximum(tol * unit, coarseness * focus.level / focus.typical)

@@ -62,7 +62,7 @@ def regress(
     Args:
         key: The PRNG key. With `refine=True` and a convex loss, it changes only the speed.
         blocks: A re-iterable of (A, b) or (A, b, weights), or a function that returns a fresh
-            iterator of them. A may have 2,048 columns (16,384 if sparse), and b 256.
+            iterator of them. A may have 1,024 columns (16,384 if sparse), and b 256.
         loss, intercept, ridge, scale, init, throw: As for `sketchjax.regress`.
         sketch_size: The rows of the sample, 65,536 by default. Refinement raises it to at least
             1,024, 64 for each unknown and 256 for each target.
@@ -97,7 +97,7 @@ def regress(
             A, b, weights = as_in_memory(source, pilot)
             options = {"intercept": intercept, "ridge": ridge, "scale": scale, "init": init}
             fit = regression.regress(key, A, b, loss, weights=weights, throw=False, **options)
-            fields = jax.device_get([getattr(fit, name) for name in list(vars(fit))[:7]])
+            fields = jax.device_get(jax.tree.leaves(fit)[: len(Estimate._fields)])
             for j in targets:
                 estimates[j] = Estimate(*(v[..., j] if source.target_shape else v for v in fields))
         elif targets:
@@ -140,7 +140,7 @@ def _fit_stream(
     assert frame is not None
     columns = independent_columns(model, frame)
 
-    def solve(task: Task, target: int, start: Point | None) -> Answer:
+    def solve(target: int, task: Task, start: Point | None) -> Answer:
         return jax.device_get(fit_sample(key, task, frame, columns, pilot.count[target], start))
 
     if max_steps and isinstance(model.loss, L2):
@@ -170,7 +170,7 @@ def _first_answers(
     for j in targets:
         given, usable = Point(xs[j][None], scales[j]), np.isfinite(xs[j]).all()
         # A convex solver ignores a start of NaN, so one program serves all its steps.
-        answers[j] = solve(task_of(j), j, given if usable or model.loss.convex else None)
+        answers[j] = solve(j, task_of(j), given if usable or model.loss.convex else None)
         if refined and usable and model.loss.convex:
             scale = scales[j] if has_median(model) and scales[j] > 0 else answers[j].point.scale
             answers[j] = answers[j]._replace(point=Point(given.xs, scale))

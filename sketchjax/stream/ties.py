@@ -1,0 +1,62 @@
+"""A linear program with more rows on its fit than a sample holds.
+
+Such a fit is optimal if the tied rows have dual values that balance the other rows' signs. The loss
+rounded over a tiny width gives every tied row one, as a function of its row alone. A pass can add
+those up, and they converge as any smooth fit does.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sketchjax.losses import Quantile
+from sketchjax.regression.task import Task
+from sketchjax.stream.equations import Focus, Point, focus_on, residuals, tied_rows
+from sketchjax.stream.pilot import Frame
+from sketchjax.stream.sample_fit import Answer
+
+# The dual values have settled when they move by less than this.
+_SETTLED = 1e-3
+
+
+def with_duals(
+    task: Task, frame: Frame, answer: Answer, solve: Callable[[Task, Point], Answer]
+) -> Answer:
+    """`answer`, with the rounded loss's fit and width as its second x and its scale."""
+    x = answer.point.xs[0]
+    point = Point(np.stack([x, x]), answer.point.scale)
+    focus = jax.device_get(focus_on(task, frame, point, np.float64(1), np.float64(1)))
+    width = np.asarray(1e-6 * focus.typical + 1e4 * focus.level)
+    if _tie_count(task, frame, focus) > answer.rank:
+        if isinstance(task.loss, Quantile):
+            rounded = task.replace(loss=Quantile(task.loss.tau, width))
+        else:
+            # |r| is twice the check loss of the median.
+            ridge = None if task.ridge is None else task.ridge / 2
+            rounded = task.replace(loss=Quantile(np.asarray(0.5), width), ridge=ridge)
+        found = solve(rounded, Point(x[None], width)).point.xs[0]
+        point = Point(np.stack([x, found if np.isfinite(found).all() else x]), width)
+    return answer._replace(point=point._replace(scale=width))
+
+
+@jax.jit
+def _tie_count(task: Task, frame: Frame, focus: Focus) -> jax.Array:
+    r = residuals(task, frame.design(task.matrix), focus.point)[:, 0]
+    return (tied_rows(r, focus) & (jnp.asarray(task.weights) > 0)).sum()
+
+
+@jax.jit
+def in_doubt(
+    task: Task, frame: Frame, r: jax.Array, certain: jax.Array, focus: Focus, new: Point
+) -> jax.Array:
+    """Whether the sample lacks some tied rows, and their dual values are still moving."""
+    weights = tied_rows(r[:, 0], focus) * jnp.asarray(task.weights)
+    design = frame.design(task.matrix)
+    before, after = (
+        jnp.clip(design.times(point.xs[1] - point.xs[0]) / point.scale, -1, 1)
+        for point in (focus.point, new)
+    )
+    moving = (weights * (after - before) ** 2).sum() > _SETTLED**2 * weights.sum()
+    return moving & ((weights > 0) & ~certain).any()
