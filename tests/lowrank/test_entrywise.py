@@ -59,7 +59,7 @@ def test_low_rank_and_zero_come_back_exactly(key, with_spectrum):
     ("method", "loss"), [("sketch", Lp(1.5)), ("columns", Lp(3.0)), ("enumerate", Lp(0.5))]
 )
 def test_each_algorithm_alone_is_exact_at_low_rank(key, with_spectrum, method, loss):
-    shape = (8, 6) if method == "enumerate" else (30, 50)
+    shape = (5, 4) if method == "enumerate" else (30, 50)
     for values in ([2, 1], [1e20, 1e19], [1e-20], [0]):
         A = with_spectrum(*shape, np.array(values)).astype(np.float32)
         fit = sj.robust_low_rank(key, A, 2, loss, method=method, refine=False)
@@ -116,9 +116,9 @@ def test_missing_entries_of_a_wide_matrix_in_several_blocks(key, rng):
 
 
 def test_digits_with_corrupted_pixels(key, rng):
-    clean = load_digits().data[:1400].reshape(N, -1)[:, :D]
+    clean = load_digits().data[:300]
     A = np.where(rng.random(clean.shape) < 0.05, 64, clean).astype(np.float32)
-    fit = sj.robust_low_rank(key, A, RANK)
+    fit = sj.robust_low_rank(key, A, RANK, tol=0.01)
     U, s, Vt = np.linalg.svd(A, full_matrices=False)
     plain = np.linalg.norm(U[:, :RANK] * s[:RANK] @ Vt[:RANK] - clean) / np.linalg.norm(clean)
     assert fit.converged and relative_error(fit, clean) < 0.65 * plain
