@@ -1,5 +1,7 @@
 """Adjusts a sample's weights until its sums equal the stream's (Deville and Särndal)."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -71,7 +73,7 @@ def _adjusted(
     return lax.fori_loop(0, _ROUNDS, improve, start), each.scalars
 
 
-def _with_exact_sums(weights: np.ndarray, sides: np.ndarray, masses: np.ndarray) -> np.ndarray:
+def _with_exact_sums(weights: np.ndarray, sides: np.ndarray, masses: Any) -> np.ndarray:
     """Weights whose sums round nothing, so that exactly half of them is recognised as that."""
     total = masses.sum()
     unit = 2.0 ** np.ceil(np.log2(total)) * _EPS

@@ -29,8 +29,8 @@ class Point(NamedTuple):
     """`xs` holds the fit in standardised columns. A second row is the S-estimate that sets the
     scale, or for a linear program the fit of the loss rounded over `scale`."""
 
-    xs: jax.Array
-    scale: jax.Array
+    xs: Any
+    scale: Any
 
 
 class Focus(NamedTuple):

@@ -87,7 +87,7 @@ def summarize(
             A, b, weights = as_in_memory(source, pilot)
             plain = dataclasses.replace(fit, has_weights=False, refined=True)
             summary = regression.summarize(plain, A, b, weights=weights, kind=kind)
-            errors = list(vars(summary).values())[1:-1]
+            errors = jax.tree.leaves(summary)[len(jax.tree.leaves(plain)) :]
         else:
             sample = functools.partial(_sample_chunks, pilot, source.length)
             chunks = source.chunks if refine else sample
@@ -95,8 +95,9 @@ def summarize(
             shapes = [(source.width,), (), (source.width,) * 2, (source.width,), ()]
             failed = tuple(np.full(shape, np.nan) for shape in shapes)
             each = [found.get(j, failed) for j in range(len(pilot.total))]
-            errors = stacked(each, -1) if source.target_shape else each[0]
-    return Summary(fit, *source.deliver(errors), kind if clusters is None else "cluster-robust")
+            errors = list(stacked(each, -1) if source.target_shape else each[0])
+    errors = [*source.deliver(errors), kind if clusters is None else "cluster-robust"]
+    return Summary(fit, *errors)
 
 
 def _sample_chunks(pilot: Pilot, length: int, _: None = None) -> Iterator[Rows]:
@@ -116,11 +117,9 @@ def _errors(
     """The fields of a `Summary`, by target."""
     if not chosen:
         return {}
-    task_of, targets, spreads = (
-        target_tasks(model, pilot.rows, max(pilot.size, count(pilot.rows))),
-        {},
-        {},
-    )
+    targets: dict[int, _Target] = {}
+    spreads: dict[int, Spread] = {}
+    task_of = target_tasks(model, pilot.rows, max(pilot.size, count(pilot.rows)))
     matrix = _cast(task_of(0).matrix, source.dtype)
     for j in chosen:
         task = task_of(j)
@@ -128,7 +127,7 @@ def _errors(
             shares = np.asarray(task.weights) * (pilot.size / pilot.total[j])
             white = whiten_sample(matrix, shares.astype(source.dtype), model.intercept)
         x, scale = standardised(fit, white, model.intercept)[j], float(np.ravel(fit.scale)[j])
-        target = _Target(white, x, scale, pilot.total[j], pilot.count[j])
+        target = _Target(white, x, scale, pilot.total[j], pilot.observations[j])
         targets[j] = _with_scale_and_basis(task, target)
         if isinstance(model.loss, L1) or covariance.needs_bandwidth(model.loss):
             spreads[j] = Spread(np.asarray(_scaled(task, targets[j])), np.asarray(task.weights))
@@ -141,7 +140,7 @@ def _errors(
     for j, task, _ in tasks() if spreads else ():
         spreads[j].add(np.asarray(_scaled(task, targets[j])), np.asarray(task.weights))
     for j, spread in spreads.items():
-        n, tau = pilot.count[j], model.loss.tau if isinstance(model.loss, Quantile) else 0.5
+        n, tau = pilot.observations[j], model.loss.tau if isinstance(model.loss, Quantile) else 0.5
         bandwidth = _bandwidth_for(spread.deviation(n), spread.quartiles(n), n, tau)
         targets[j] = targets[j]._replace(bandwidth=bandwidth)
 

@@ -116,11 +116,11 @@ def svd(
         known = None if init is None else np.nan_to_num(np.asarray(init.Vt, DOUBLE).T)
         s, V, mean, done = _iterate(key, source, rank, center, known, tol, passes)
         V = V * np.asarray(_signs(V, known))
-    status = Status.CONVERGED if done or (passes and tol is None) else Status.MAX_STEPS
+    status: Any = Status.CONVERGED if done or (passes and tol is None) else Status.MAX_STEPS
     if source.faults.any() or not np.isfinite(s).all():
         status, (s, V, mean) = Status.NONFINITE, (np.nan * part for part in (s, V, mean))
-    report(np.asarray(status), "stream.svd", throw=throw)
-    return source.deliver(RightSVD(s, V.T, mean, source.passes, status))
+    report(status, "stream.svd", throw=throw)
+    return RightSVD(*source.deliver((s, V.T, mean, source.passes, status)))
 
 
 _signs = jax.jit(stable_signs)
@@ -141,7 +141,7 @@ def _iterate(
     basis: Any = None
     if not whole:
         basis = generator(key).normal(size=(d, width))
-        basis = orthonormal(basis if known is None else np.hstack([known, basis[:, rank:]]))
+        basis = _orthonormal(basis if known is None else np.hstack([known, basis[:, rank:]]))
     reader = _Reader(source, center)
     sums = reader.add_up(basis, None if whole or passes == 1 else key, 4 * width)
     if rank > source.row_count:
@@ -162,6 +162,7 @@ def _iterate(
 
 
 _next_basis, _power_step = jax.jit(power.next_basis), jax.jit(power.power_step)
+_orthonormal = jax.jit(orthonormal)
 _within_tolerance = jax.jit(power.within_tolerance, static_argnums=2)
 
 
@@ -179,7 +180,7 @@ class _Reader:
         for number, chunk in enumerate(source.chunks()):
             shrink = self._adapt(chunk, number) if source.passes == 1 else 1.0
             (matrix,) = to_device(chunk, source.length)
-            origin = self.origin if self._center else None
+            origin: Any = self.origin if self._center else None
             view = View(matrix, origin, self.unit)
             terms = _terms(view, count(chunk), basis, key, number, sketch_size)
             # Waiting keeps chunks from piling up in JAX's queue.

@@ -54,7 +54,7 @@ class Pilot(NamedTuple):
     spread: np.ndarray  # each column's root mean square, about its mean if there is an intercept
 
     @property
-    def count(self) -> np.ndarray:
+    def observations(self) -> np.ndarray:
         """How many observations the weights stand for, as `row_count` has it."""
         return np.maximum(self.total, self.present)
 

@@ -15,7 +15,7 @@ class Spread:
         margin = _MARGIN * 0.45 * np.linalg.norm(weights / weights.sum())
         shares = np.clip([level + side * margin for level in _LEVELS for side in (-1, 1)], 0, 1)
         ends = np.quantile(values, shares, weights=weights, method="inverted_cdf").reshape(-1, 2)
-        edges = np.unique([np.linspace(*pair, _BINS) for pair in ends])
+        edges = np.unique([np.linspace(low, high, _BINS) for low, high in ends])
         self._edges = np.append(edges, np.nextafter(ends[:, 1], np.inf))
         self._edges.sort()
         self._mass, self._sums = np.zeros((2, len(self._edges) + 1))

@@ -55,7 +55,7 @@ def refine_by_samples(
         reach = pilot.size / pilot.present[j] / len(answers)
         foci[j] = jax.device_get(focus_on(task, frame, answers[j].point, reach, pilot.present[j]))
 
-    def advance(j: int, task: Task, r: np.ndarray, certain: np.ndarray, totals: Any) -> bool:
+    def advance(j: int, task: Task, r: Any, certain: Any, totals: Any) -> bool:
         """Step to the optimum of the calibrated sample, and say whether that ends it."""
         focus, (sums, exact_cost) = foci[j], jax.tree.map(lambda total: total[j], totals)
         task = task.replace(weights=calibrate(task, frame, r, certain, focus, sums))
@@ -100,8 +100,10 @@ def _survey(
     rng: np.random.Generator, source: Source, model: Task, pilot: Pilot, foci: list[Focus]
 ) -> tuple[Rows, Any]:
     """One pass: a sample with its residuals "r", and each target's sums and cost."""
-    reservoir, totals, focus = Reservoir(rng, pilot.size), None, jax.device_put(stacked(foci))
-    model = jax.device_put(model)
+    # Each claim's importance adds up to about 1, but some fall on too few rows to fill their part.
+    claims = sum(np.count_nonzero(focus.shares) for focus in foci)
+    reservoir = Reservoir(rng, pilot.size, threshold=0.6 * claims / pilot.size)
+    totals, (model, focus) = None, jax.device_put((model, stacked(foci)))
     for chunk in source.chunks():
         arrays = to_device(chunk, source.length, "b", "w")
         r, importance, sums = jax.device_get(measure(model, pilot.frame, *arrays, focus))

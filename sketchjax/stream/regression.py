@@ -103,12 +103,13 @@ def regress(
         elif targets:
             passes = max_steps if refine else None
             estimates |= _fit_stream(key, rng, source, model, pilot, targets, init, tol, passes)
-    estimate = stacked(list(estimates.values()), -1) if source.target_shape else estimates[0]
+    estimate: Estimate = (
+        stacked(list(estimates.values()), -1) if source.target_shape else estimates[0]
+    )
     report(estimate.status, "stream.regress", throw=throw)
-    fitted = (model.loss, np.asarray(ridge, DOUBLE), model.intercept, source.weighted)
+    fitted: tuple = (model.loss, np.asarray(ridge, DOUBLE), model.intercept, source.weighted)
     refined = bool(refine) or pilot.frame is None
-    fit = Fit(*estimate, *fitted, len(source.target_shape), source.names, refined)
-    return source.deliver(fit)
+    return source.deliver(Fit(*estimate, *fitted, len(source.target_shape), source.names, refined))
 
 
 def _check_init(init: Any, source: Source) -> None:
@@ -120,8 +121,11 @@ def _check_init(init: Any, source: Source) -> None:
 
 
 def _failed(width: int, status: int) -> Estimate:
-    fields: list[Any] = [np.full(width, np.nan), np.nan, np.nan, np.nan, 0, 0, int(status)]
-    return Estimate(*map(np.asarray, fields))
+    return _as_estimate((np.full(width, np.nan), np.nan, np.nan, np.nan, 0, 0, int(status)))
+
+
+def _as_estimate(fields: tuple) -> Estimate:
+    return Estimate(*jax.tree.map(np.asarray, fields))
 
 
 def _fit_stream(
@@ -141,7 +145,9 @@ def _fit_stream(
     columns = independent_columns(model, frame)
 
     def solve(target: int, task: Task, start: Point | None) -> Answer:
-        return jax.device_get(fit_sample(key, task, frame, columns, pilot.count[target], start))
+        return jax.device_get(
+            fit_sample(key, task, frame, columns, pilot.observations[target], start)
+        )
 
     if max_steps and isinstance(model.loss, L2):
         answers, settled = refine_least_squares(source, model, pilot, targets, max_steps)
@@ -206,4 +212,4 @@ def _estimate(
         steps,
         status if settled else Status.MAX_STEPS,
     )
-    return Estimate(*map(np.asarray, fields))
+    return _as_estimate(fields)

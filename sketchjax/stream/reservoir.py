@@ -17,15 +17,20 @@ class Reservoir:
     """Priority sampling (Duffield, Lund and Thorup): the rows of greatest importance/uniform stay.
 
     A row's "chance" is the probability that it stayed, so sums over w/chance estimate the stream's.
-    `rescore` may revise the importance of the held rows whenever they are thinned.
+    `rescore` may revise the importance of the held rows whenever they are thinned. A first
+    `threshold` on importance/uniform spares copying rows that would not stay.
     """
 
     def __init__(
-        self, rng: np.random.Generator, size: int, rescore: Callable[[Rows], Rows] | None = None
+        self,
+        rng: np.random.Generator,
+        size: int,
+        rescore: Callable[[Rows], Rows] | None = None,
+        threshold: float = 0.0,
     ) -> None:
         self._rng, self._size, self._rescore = rng, size, rescore
         self._parts: list[Rows] = []
-        self._held, self._threshold = 0, 0.0
+        self._held, self._threshold = 0, threshold
 
     @property
     def complete(self) -> bool:

@@ -1,6 +1,6 @@
 """The in-memory solver on a sample, for one target, in the stream's standardised columns."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +20,9 @@ class Answer(NamedTuple):
     """`cost` leaves out the ridge."""
 
     point: Point
-    cost: jax.Array
-    rank: jax.Array
-    status: jax.Array
+    cost: Any
+    rank: Any
+    status: Any
 
 
 def independent_columns(model: Task, frame: Frame) -> np.ndarray:

@@ -4,6 +4,7 @@ import array
 import itertools
 import zlib
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -102,18 +103,19 @@ class Source:
         bar = tqdm(
             desc=title, total=total, unit=" rows", unit_scale=True, leave=False, disable=None
         )
-        with bar:
+        with bar, ThreadPoolExecutor(1) as checker:
             for seen, block in enumerate(self._read(self._blocks), 1):
-                where, digest = f"block {seen - 1}", 0
+                where = f"block {seen - 1}"
                 rows = self._parse(block, where)
                 size = count(rows) if rows else 0
+                checksum = checker.submit(_checksum, dict(rows), size, self.length)
                 if labels is not None:
                     rows["cluster"] = _labels(next(labels, None), size, where)
                 for start in range(0, size, self.length):
                     piece = take(rows, slice(start, start + self.length))
-                    digest = _checksum(piece, digest)
                     bar.update(count(piece))
                     yield self._cleaned(piece, where, start)
+                digest = checksum.result()
                 if self.passes == 1:
                     self._digests.append(digest)
                     self.row_count += size
@@ -243,8 +245,12 @@ def _bad_rows(A: Any) -> np.ndarray:
     return np.diff(np.append(0, np.cumsum(~finite))[A.indptr])[:, None] > 0
 
 
-def _checksum(piece: Rows, digest: int) -> int:
-    for value in (piece[name] for name in "Abw" if name in piece):
+def _checksum(rows: Rows, size: int, length: int) -> int:
+    """`length` rows at a time, so that a large block is never copied whole."""
+    digest = 0
+    for value in (
+        whole[at : at + length] for at in range(0, size, length) for whole in rows.values()
+    ):
         sparse = scipy.sparse.issparse(value)
         for part in (value.data, value.indices, value.indptr) if sparse else (value,):
             digest = zlib.crc32(np.ascontiguousarray(part).view(np.uint8).data, digest)
