@@ -44,7 +44,7 @@ def main(path):
     axis.plot(grid, curves[3], color="navy", linewidth=2)
     label = {"facecolor": "white", "linewidth": 0, "pad": 0.5}
     for tau, curve in zip(TAUS, curves, strict=True):
-        axis.annotate(f"{tau:.0%}", (grid[300], curve[300]), va="center", fontsize=9, bbox=label)
+        axis.annotate(f"{tau:.0%}", (grid[300], curve[300]), va="center", fontsize=7, bbox=label)
     axis.set(xlabel="scheduled hour of departure", ylabel="arrival delay in minutes")
     axis.set(title="Flights from New York, 2013: every 50th, and the quantiles of all")
     axis.set(ylim=(-60, 160), xticks=range(6, 25, 3))

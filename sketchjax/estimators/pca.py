@@ -30,7 +30,7 @@ class RobustPCA(Components):
         center: Whether the subspace is affine. None means True for rows. An entrywise fit has no
             centre, so give it one more component for data that is not centred.
         scale, tol, max_steps: As in those functions.
-        random_state: None, an integer or a `RandomState`, from which the key is drawn.
+        random_state: None, an integer, a `RandomState` or a PRNG key.
 
     Attributes:
         components_: The (n_components, d) orthonormal rows.

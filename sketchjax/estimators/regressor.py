@@ -27,7 +27,7 @@ class RobustRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         fit_intercept: Whether to fit an intercept.
         ridge, scale, sketch, sketch_size, refine, tol, max_steps: As in `regress`. With `L2()`,
             `ridge` is the `alpha` of scikit-learn's `Ridge`.
-        random_state: None, an integer or a `RandomState`, from which the key is drawn.
+        random_state: None, an integer, a `RandomState` or a PRNG key.
 
     Attributes:
         coef_: The (d,) coefficients, or (t, d) for t targets.

@@ -24,7 +24,7 @@ class SketchedSVD(Components):
         n_components: The rank.
         center: Whether to subtract the column means. Sparse data stays sparse.
         passes, tol, sketch: As in `svd`.
-        random_state: None, an integer or a `RandomState`, from which the key is drawn.
+        random_state: None, an integer, a `RandomState` or a PRNG key.
 
     Attributes:
         components_: The (n_components, d) right singular vectors.

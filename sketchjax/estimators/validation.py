@@ -37,5 +37,7 @@ def checked_weights(weights: Any, rows: int) -> np.ndarray | None:
 
 
 def key_from(random_state: Any) -> jax.Array:
-    """A PRNG key from None, an integer or a `RandomState`."""
+    """A PRNG key from None, an integer, a `RandomState` or a key."""
+    if isinstance(random_state, jax.Array):
+        return random_state
     return jax.random.key(check_random_state(random_state).randint(2**31 - 1))

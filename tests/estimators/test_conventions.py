@@ -62,9 +62,9 @@ def test_a_text_or_categorical_column_is_named(estimator):
             clone(estimator).fit(frame, X[:, 0])
 
 
-def test_grid_search_over_a_pipeline_pickles():
+def test_grid_search_over_a_pipeline_pickles(key):
     y = X @ [1, 2, 3] + np.where(np.arange(50) % 9 == 0, 100, 0)
-    pipeline = make_pipeline(SketchedSVD(random_state=0), RobustRegressor(random_state=0))
+    pipeline = make_pipeline(SketchedSVD(random_state=0), RobustRegressor(random_state=key))
     grid = {"sketchedsvd__n_components": [2, 3], "robustregressor__loss": [Huber(1e3), Huber()]}
     search = GridSearchCV(pipeline, grid, cv=3, scoring="neg_median_absolute_error").fit(X, y)
     assert search.best_params_["robustregressor__loss"].c == Huber().c
