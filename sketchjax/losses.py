@@ -1,6 +1,7 @@
 """Loss functions M(r), elementwise in the residual r."""
 
 import math
+import numbers
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -82,6 +83,11 @@ class Loss:
     def _require(self, rule: str) -> None:
         if is_traced(self):
             return
+        for name, value in vars(self).items():
+            if not isinstance(value, numbers.Real | np.ndarray | jax.Array | None):
+                raise TypeError(
+                    f"{self!r}: {name} must be a number; for several, vmap over an array"
+                )
         if not np.all(self.in_range()):
             raise ValueError(f"{self!r}: {rule}")
 

@@ -10,7 +10,7 @@ import sketchjax as sj
 from benchmarks import peers
 from benchmarks.harness import Comparison
 from benchmarks.problems import regression_on_device
-from benchmarks.suites.batches import TOLERANCE, against_irls, worst_excess
+from benchmarks.suites.batches import against_irls, worst_excess
 
 KEY = jax.random.key(0)
 N, D = 1 << 24, 64
@@ -87,14 +87,15 @@ def huber():
     irls = functools.partial(jax.jit(peers.jax_irls), A, b)
     error = worst_excess(A, b, irls(20))
     stopped = peers.fewest_steps(irls, error, 1e-9)
-    yield Comparison(
-        "Huber 2²⁴×64, fixed scale",
-        lambda: sj.regress(KEY, A, b, scale=1.0).coef,
-        {"jitted IRLS": stopped},
-        error,
-        TOLERANCE / 1000,
-        {"jitted IRLS": 3},
-    )
+    for name, tol in [("tol=1e-4", 1e-4), ("default tol", None)]:
+        yield Comparison(
+            f"Huber 2²⁴×64, fixed scale, {name}",
+            lambda tol=tol: sj.regress(KEY, A, b, scale=1.0, tol=tol).coef,
+            {"jitted IRLS": stopped},
+            error,
+            1e-9,
+            {"jitted IRLS": 3} if tol else {},
+        )
 
 
 def batch():

@@ -34,7 +34,7 @@ def against_irls(count, n, d, target):
     fit = jax.jit(
         jax.vmap(lambda A, b, tol: sj.regress(KEY, A, b, scale=1.0, tol=tol).coef, (0, 0, None))
     )
-    for name, tol in [("tol=1e-3", 1e-3), ("default tol", None)]:
+    for name, tol in [("tol=5e-4", 5e-4), ("default tol", None)]:
         yield Comparison(
             f"{count:,} Huber fits of {n}×{d}, fixed scale, {name}",
             functools.partial(fit, A, b, tol),

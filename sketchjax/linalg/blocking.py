@@ -62,3 +62,12 @@ def scatter_lanes(updates: int, slots: int) -> int:
 def fuses_reductions() -> bool:
     """Whether a product with a few vectors is faster written as a sum, which needs no temporary."""
     return not on_cpu()
+
+
+def avoids_lapack(width: int) -> bool:
+    """Whether to factor a matrix of this width without LAPACK.
+
+    From 32 columns on it starts its own threads, which then spin for a tenth of a second and halve
+    the speed of the passes that follow. For wide matrices its speed is worth that.
+    """
+    return on_cpu() and 32 <= width <= 160

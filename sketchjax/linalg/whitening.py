@@ -11,6 +11,7 @@ from sketchjax.linalg.dense_design import DenseDesign
 from sketchjax.linalg.design import Design
 from sketchjax.linalg.sparse import Sparse
 from sketchjax.linalg.sparse_design import SparseDesign
+from sketchjax.linalg.triangular import inverse_factor
 from sketchjax.tracing import when
 
 # In scaled columns, a singular value under this many roundings of the largest counts as zero.
@@ -94,7 +95,7 @@ def _whiten_rows(
     # The data was rounded before it was centred, so a large shift leaves fewer digits.
     rounding = eps * jnp.pad(jnp.abs(design.shift * design.gain), (0, int(design.intercept)))
 
-    basis = _inverse_factor(gram)
+    basis = inverse_factor(gram)
     trusted = dot(300 * eps + 10 * rounding**2, row_sums(basis**2)) < 1
 
     def reveal_rank(_: Any) -> tuple[jax.Array, jax.Array]:
@@ -119,12 +120,6 @@ def _unit_diagonal(gram: jax.Array) -> tuple[jax.Array, jax.Array]:
     return gram * unit * unit[:, None], unit
 
 
-def _inverse_factor(gram: jax.Array) -> jax.Array:
-    lower = lax.linalg.cholesky(gram, symmetrize_input=False)
-    identity = jnp.eye(len(gram), dtype=gram.dtype)
-    return lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True).T
-
-
 def inverse_root(gram: jax.Array) -> jax.Array:
     """R with R @ R.T the inverse of a positive semi-definite `gram`, and NaN for any other.
 
@@ -133,7 +128,7 @@ def inverse_root(gram: jax.Array) -> jax.Array:
     gram, unit = _unit_diagonal(gram)
     shift = 4 * jnp.finfo(gram.dtype).eps * len(gram) ** 0.5
     diagonal = jnp.eye(len(gram), dtype=bool)
-    return unit[:, None] * _inverse_factor(jnp.where(diagonal, 1 + shift, gram))
+    return unit[:, None] * inverse_factor(jnp.where(diagonal, 1 + shift, gram))
 
 
 def in_basis(diagonal: jax.Array, basis: jax.Array) -> jax.Array:

@@ -15,7 +15,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from sketchjax.linalg.dense import dot, transposed_dot
-from sketchjax.lowrank.tall import gaussian, inverse_factor, orthonormal, tall_svd
+from sketchjax.linalg.triangular import by_elimination
+from sketchjax.lowrank.tall import gaussian, orthonormal, tall_svd
 
 _SAFETY = 2.0
 
@@ -61,7 +62,7 @@ def power_step(gram: jax.Array, pulled: jax.Array) -> Step:
     inverse = jnp.where(lengths > jnp.finfo(gram.dtype).eps * lengths.max(), 1 / lengths, 0)
     # A column that nearly depends on the ones before it holds only rounding errors.
     floor = min(1e-3, float(jnp.finfo(gram.dtype).eps) ** (1 / 3))
-    whiten = inverse[:, None] * inverse_factor(gram * inverse * inverse[:, None], floor)
+    whiten = inverse[:, None] * by_elimination(gram * inverse * inverse[:, None], floor)
     V, s, turn = tall_svd(dot(pulled, whiten))
     return Step(dot(whiten, turn), s, V)
 

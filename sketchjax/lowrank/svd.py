@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec, auto_axes
 
 from sketchjax.inputs import Matrix, as_key, as_size
 from sketchjax.linalg.blocking import is_sharded
 from sketchjax.linalg.dense import Dense, dot
+from sketchjax.linalg.sharding import with_automatic_axes
 from sketchjax.lowrank import arguments, frobenius, power
 from sketchjax.lowrank.triplets import Triplets, stable_signs
 from sketchjax.lowrank.view import View, column_means
@@ -139,16 +139,11 @@ def _as_sketch(
 @functools.partial(jax.jit, static_argnums=(5, 6, 7))
 def _on_any_mesh(key: jax.Array, matrix: Matrix, *rest: Any) -> SVD:
     """Explicit mesh axes are handed to the compiler, which keeps the rows where they are."""
-    arrays: tuple = key, matrix, *rest[:3]
-    options = rest[3:]
-    sharding = jax.typeof(matrix.values).sharding
-    if not sharding.mesh.explicit_axes:
-        return _svd(*arrays, *options)
-    rows = sharding.spec[0] if matrix.values.ndim == 2 else None
-    whole = NamedSharding(sharding.mesh, PartitionSpec())
-    layout = SVD(NamedSharding(sharding.mesh, PartitionSpec(rows)), *[whole] * 5)  # type: ignore[arg-type]
-    with jax.sharding.use_abstract_mesh(sharding.mesh):
-        return auto_axes(lambda *a: _svd(*a, *options), out_sharding=layout)(*arrays)
+    rows = jax.typeof(matrix.values).sharding.spec[0] if isinstance(matrix, Dense) else None
+    layout = SVD(jax.P(rows), *[jax.P()] * 5)  # type: ignore[arg-type]
+    return with_automatic_axes(
+        lambda *a: _svd(*a, *rest[3:]), key, matrix, *rest[:3], layout=layout
+    )
 
 
 def _svd(

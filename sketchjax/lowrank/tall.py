@@ -10,6 +10,7 @@ from jax import lax
 
 from sketchjax.linalg.blocking import on_cpu
 from sketchjax.linalg.dense import dot, transposed_dot
+from sketchjax.linalg.triangular import by_elimination
 from sketchjax.sketches import Gaussian
 
 _SINGLE_THREADED_SIZE = 8192
@@ -49,29 +50,11 @@ def orthonormal_by_gram(columns: jax.Array) -> jax.Array:
         inverse = lax.rsqrt(jnp.diagonal(gram))
         gram *= inverse * inverse[:, None]
         far = jnp.abs(gram - identity).sum(0).max() > 0.5
-        factor = jnp.linalg.cholesky(gram + far * (16 * width * eps) * identity)
-
-        def substitute(j: jax.Array, solved: jax.Array) -> jax.Array:
-            return solved.at[j].set((identity[j] - dot(factor[j], solved)) / factor[j, j])
-
-        solved = lax.fori_loop(0, width, substitute, jnp.zeros_like(gram))
-        return dot(columns, (solved * inverse).T), far, rounds + 1
+        factor = by_elimination(gram + far * (16 * width * eps) * identity)
+        return dot(columns, inverse[:, None] * factor), far, rounds + 1
 
     start = columns, jnp.asarray(True), jnp.int32(0)
     return lax.while_loop(lambda s: s[1] & (s[2] < _MAX_ROUNDS), improve, start)[0]
-
-
-def inverse_factor(gram: jax.Array, floor: float) -> jax.Array:
-    """The upper triangular W with W.T @ gram @ W = I, but zero where a pivot is under `floor`."""
-    width = len(gram)
-    below = jnp.arange(width)[:, None]
-
-    def eliminate(j: jax.Array, table: jax.Array) -> jax.Array:
-        row = table[j] * jnp.where(table[j, j] > floor, lax.rsqrt(table[j, j]), 0)
-        return jnp.where(below == j, row, table - jnp.where(below > j, row[:width, None], 0) * row)
-
-    table = jnp.concatenate([gram, jnp.eye(width, dtype=gram.dtype)], 1)
-    return lax.fori_loop(0, width, eliminate, table)[:, width:].T
 
 
 def tall_svd(columns: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:

@@ -45,6 +45,8 @@ class Solution(NamedTuple):
     converged: jax.Array
     #: The scale has fallen to the level of rounding.
     exact: jax.Array
+    #: The step that took x beyond the point where `residual` was computed.
+    last_step: jax.Array | None = None
 
 
 class _Direction(NamedTuple):
@@ -154,9 +156,9 @@ def descend(
     step = last.reach * dot(last.turn, last.gradient)
     slope = dot(problem.pull(end.pulled, end.x, end.scale), basis)
     safe = end.converged & (dot(step, step) <= 1e4 * dot(slope, slope))
-    x = end.x + jnp.where(safe, end.scale * dot(basis, step), 0)
-    x = jnp.where(jnp.isnan(end.error), jnp.nan, x)
-    return Solution(x, end.scale, end.residual, end.steps - 1, end.converged, end.exact)
+    step = jnp.where(safe, end.scale * dot(basis, step), 0)
+    x = jnp.where(jnp.isnan(end.error), jnp.nan, end.x + step)
+    return Solution(x, end.scale, end.residual, end.steps - 1, end.converged, end.exact, step)
 
 
 def _advance(

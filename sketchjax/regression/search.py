@@ -95,7 +95,9 @@ def search(key: jax.Array, task: Task, options: Options) -> Found:
         status = jnp.where(options.tol >= 0, status, int(Status.BAD_PARAMETER))
     valid = status == int(Status.CONVERGED)
     quadratic = isinstance(task.loss, L2)
-    white = whiten(task.design(), task.weights, thorough=quadratic)
+    # Sixteen digits take more passes than an exact Gram matrix costs. Seven do not.
+    thorough = quadratic and task.b.dtype == jnp.float64
+    white = whiten(task.design(), task.weights, thorough=thorough)
     design = task.design().replace(shift=white.shift, gain=white.gain, precise=quadratic)
     problem = pose(task, design)
     spread = positive_or(problem.mean(jnp.abs(problem.b)), 1)
@@ -122,7 +124,9 @@ def search(key: jax.Array, task: Task, options: Options) -> Found:
     else:
         solution, extras = _solve_redescending(key, task, problem, basis, rank, guess, options)
 
-    cost = objective(task, solution.residual, design.to_coefficients(solution.x)[0], solution.scale)
+    evaluated = solution.x if solution.last_step is None else solution.x - solution.last_step
+    coef = design.to_coefficients(evaluated)[0]
+    cost = objective(task, solution.residual, coef, solution.scale)
     exact = solution.exact & task.estimates_scale
     outcome = jnp.where(exact, jnp.int32(Status.EXACT_FIT), jnp.int32(Status.CONVERGED))
     outcome = jnp.where(solution.converged, outcome, int(Status.MAX_STEPS))
