@@ -70,7 +70,7 @@ def sample_size(source: Source, intercept: bool, wanted: Any, refine: bool) -> i
         raise ValueError("A has no columns and intercept=False, so there is nothing to fit")
     if targets > MAX_TARGETS:
         raise ValueError(f"b may have at most {MAX_TARGETS} columns in a stream, got {targets}")
-    least = max(64 * unknowns, 256 * targets, 1024)
+    least = max(64 * unknowns, 256 * targets, 4096)
     if wanted is None:
         return max(_USUAL_SIZE, least, 256 * unknowns * source.sparse)
     wanted = as_size(wanted, "sketch_size", 1 if refine else 4 * unknowns)

@@ -65,7 +65,7 @@ def regress(
             iterator of them. A may have 1,024 columns (16,384 if sparse), and b 256.
         loss, intercept, ridge, scale, init, throw: As for `sketchjax.regress`.
         sketch_size: The rows of the sample, 65,536 by default. Refinement raises it to at least
-            1,024, 64 for each unknown and 256 for each target.
+            4,096, 64 for each unknown and 256 for each target.
         refine: False reads the blocks once, so that an iterator will do, and fits the sample.
         tol: The passes end with a step that moves the fitted values and the scale by less than
             this share of a typical residual. What is left is about √(unknowns/sketch_size) times
@@ -108,8 +108,8 @@ def regress(
     )
     report(estimate.status, "stream.regress", throw=throw)
     fitted: tuple = (model.loss, np.asarray(ridge, DOUBLE), model.intercept, source.weighted)
-    refined = bool(refine) or pilot.frame is None
-    return source.deliver(Fit(*estimate, *fitted, len(source.target_shape), source.names, refined))
+    fitted += len(source.target_shape), source.names, bool(refine) or pilot.frame is None
+    return source.deliver(Fit(*estimate, *fitted))
 
 
 def _check_init(init: Any, source: Source) -> None:
