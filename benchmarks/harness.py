@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import functools
 import gc
 import re
 import sys
@@ -72,8 +73,12 @@ def _timed_with_memory(call: Callable[[], Any]) -> tuple[float, float | None]:
     return _timed(call)[0], _resident("VmHWM") - before
 
 
+@functools.lru_cache(maxsize=3)
 def measure(call: Callable[[], Any], error: Callable[[Any], float]) -> Measurement:
-    """The best of up to ten warm calls. A call that takes over ten seconds runs only once."""
+    """The best of up to ten warm calls. A call that takes over ten seconds runs only once.
+
+    Rows that follow each other and share a peer share its measurement.
+    """
     first_call, answer = _timed(call)
     if isinstance(answer, TimedElsewhere):
         return Measurement(answer.seconds, answer.seconds, None, float(error(answer.answer)))
@@ -81,6 +86,8 @@ def measure(call: Callable[[], Any], error: Callable[[Any], float]) -> Measureme
     del answer
     if first_call > 10:
         return Measurement(first_call, first_call, None, score)
+    # BLAS threads keep spinning for a moment after the check.
+    time.sleep(0.2)
     seconds, megabytes = _timed_with_memory(call)
     repeats = min(9, int(_TIME_BUDGET / seconds))
     seconds = min([seconds] + [_timed(call)[0] for _ in range(repeats)])

@@ -60,7 +60,7 @@ def estimated_scale():
     fit = jax.jit(jax.vmap(lambda A, b: sj.regress(KEY, A, b)))
     best = fit(A.astype(float), b.astype(float))
     model, pairs = (
-        HuberRegressor(1.345, alpha=0, fit_intercept=False),
+        HuberRegressor(epsilon=1.345, alpha=0, fit_intercept=False),
         zip(*map(np.asarray, (A, b)), strict=True),
     )
     pairs = list(pairs)

@@ -51,7 +51,7 @@ def _scaled_error(A, b):
 def _scikit_learn(A, b):
     from sklearn.linear_model import HuberRegressor
 
-    return lambda: HuberRegressor(1.345, alpha=0, fit_intercept=False).fit(A, b).coef_
+    return lambda: HuberRegressor(epsilon=1.345, alpha=0, fit_intercept=False).fit(A, b).coef_
 
 
 def default_call():
@@ -99,7 +99,7 @@ def from_numpy():
     yield Comparison(
         "Huber 10⁶×50, NumPy in, x64 off, intercept",
         ours,
-        {"scikit-learn": lambda: HuberRegressor(1.345, alpha=0).fit(A, b).coef_},
+        {"scikit-learn": lambda: HuberRegressor(epsilon=1.345, alpha=0).fit(A, b).coef_},
         _scaled_error(A, b),
         1e-6,
         {"scikit-learn": 5},

@@ -30,7 +30,7 @@ class DenseDesign(Design):
         count, width = self.shape
         if is_sharded(self.matrix.values):
             return count
-        return block_length(count, width, self.dtype, at_least=max(at_least, 2 * width))
+        return block_length(count, width, self.dtype, at_least=max(at_least, width // 2))
 
     @property
     def blocks(self) -> int:

@@ -50,6 +50,13 @@ def test_blocked_products_have_the_right_gradient(small_blocks):
         np.testing.assert_allclose(gradient, 2 * expected)
 
 
+def test_a_wide_gram_matrix_is_put_together_from_panels():
+    rng = np.random.default_rng(3)
+    A, weights = rng.random((50, 601)), rng.random(50)
+    gram = jax.jit(lambda A: raw_design(as_matrix(A), None, False).gram(weights))(A)
+    np.testing.assert_allclose(gram, A.T * weights @ A)
+
+
 def test_rank_counts_rows_that_thinning_skips(small_blocks):
     A = np.random.default_rng(2).standard_normal((20_000, 3))
     A[:, 2] = np.arange(20_000) == 70
