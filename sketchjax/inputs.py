@@ -22,7 +22,9 @@ def numeric(value: Any, name: str) -> Any:
         value = jnp.asarray(value) if is_traced(value) else _host_array(value, name)
     if jnp.issubdtype(value.dtype, jnp.complexfloating):
         raise TypeError(f"{name} is complex; only real data is supported")
-    if not (jnp.issubdtype(value.dtype, jnp.number) or value.dtype == bool):
+    if value.dtype.kind == "m" or not (
+        jnp.issubdtype(value.dtype, jnp.number) or value.dtype == bool
+    ):
         raise TypeError(f"{name} must be numeric, but its dtype is {value.dtype}")
     return value
 
@@ -103,7 +105,7 @@ def as_key(key: Any) -> jax.Array:
     """One typed PRNG key, from a typed key or a raw `jax.random.PRNGKey`."""
     if isinstance(key, jax.Array | np.ndarray):
         if key.dtype == np.uint32 and key.ndim == 1:
-            return jax.random.wrap_key_data(key)
+            return jax.random.wrap_key_data(jnp.asarray(key))
         if jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
             if key.ndim:
                 raise ValueError(f"key must be a single key, got shape {key.shape}; use vmap")

@@ -36,6 +36,12 @@ class Loss:
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        if "__call__" in vars(cls):
+            # A parent's closed forms belong to the parent's formula.
+            for name in {"psi", "curvature", "weight"} - vars(cls).keys():
+                setattr(cls, name, vars(Loss)[name])
+            if cls.__module__ != __name__ and "symmetric" not in vars(cls):
+                cls.symmetric = vars(Loss)["symmetric"]  # type: ignore[method-assign]
         jax.tree_util.register_pytree_with_keys(cls, _flatten, cls._unflatten, _flatten_unkeyed)
 
     @classmethod
@@ -202,7 +208,7 @@ class Quantile(Loss):
 
     def __call__(self, r: ArrayLike) -> jax.Array:
         r = _floating(r)
-        psi = self.psi(r)
+        psi = Quantile.psi(self, r)
         return psi * (r if self.smooth is None else r - self.smooth * psi / 2)
 
     def psi(self, r: ArrayLike) -> jax.Array:
@@ -230,7 +236,7 @@ class Huber(_WithCutoff):
         super().__init__(c)
 
     def __call__(self, r: ArrayLike) -> jax.Array:
-        psi = self.psi(r)
+        psi = Huber.psi(self, r)
         return psi * (_floating(r) - psi / 2)
 
     def psi(self, r: ArrayLike) -> jax.Array:
@@ -246,12 +252,13 @@ class L1L2(_WithCutoff):
 
     convex = True
 
-    def __init__(self, c: Any = math.sqrt(2)) -> None:
+    def __init__(self, c: Any = 2**0.5) -> None:
         super().__init__(c)
 
     def __call__(self, r: ArrayLike) -> jax.Array:
         r = _floating(r)
-        return r * self.psi(r) / (1 + self.weight(r))
+        weight = L1L2.weight(self, r)
+        return r * (r * weight) / (1 + weight)
 
     def psi(self, r: ArrayLike) -> jax.Array:
         return _floating(r) * self.weight(r)

@@ -99,3 +99,11 @@ def test_a_users_loss_needs_only_a_call():
 def test_bad_parameters_raise(make):
     with pytest.raises(ValueError, match="must"):
         make()
+
+
+def test_a_subclass_with_a_new_formula_gets_new_derivatives():
+    class Tilted(Huber):
+        def __call__(self, r):
+            return super().__call__(r) + r / 2
+
+    assert Tilted(1.0).psi(3.0) == 1.5 and not Tilted().symmetric

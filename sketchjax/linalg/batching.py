@@ -33,7 +33,7 @@ def in_groups(solve: Callable[..., Any], shape: tuple[int, int], dtype: Any) -> 
 
     def grouped(*arguments: Any) -> Any:
         leaves, structure = jax.tree.flatten(arguments)
-        flat = jax.jit(lambda leaves: solve(*structure.unflatten(leaves)))
+        flat = jax.jit(lambda leaves: solve(*jax.tree.unflatten(structure, leaves)))
         custom = jax.custom_batching.custom_vmap(flat)
 
         @custom.def_vmap

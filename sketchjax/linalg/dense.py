@@ -66,3 +66,7 @@ class Dense:
     def take(self, indices: jax.Array) -> jax.Array:
         """The rows at `indices`, as a dense array."""
         return self.values[indices]
+
+    def keep_rows(self, kept: jax.Array) -> "Dense":
+        """The same matrix with zeros in the other rows."""
+        return Dense(jnp.where(kept[:, None], self.values, 0))

@@ -56,6 +56,7 @@ known_value.defjvp(_known_value_jvp, symbolic_zeros=True)
 
 def _partial_jvp(function: Callable[[Any], Any], primals: Any, tangents: Any) -> Any:
     """The tangent of `function`. Leaves that stay put get none, which saves a zero copy of A."""
+    structure: Any
     leaves, structure = jax.tree.flatten(primals)
     moving = {
         index: tangent

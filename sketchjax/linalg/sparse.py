@@ -37,6 +37,10 @@ class Sparse:
     def T(self) -> "Sparse":
         return Sparse(self.values, self.columns, self.rows, (self.shape[1], self.shape[0]))
 
+    def keep_rows(self, kept: jax.Array) -> "Sparse":
+        """The same matrix with zeros in the other rows."""
+        return self.with_values(jnp.where(kept[self.rows], self.values, 0))
+
     def with_values(self, values: jax.Array) -> "Sparse":
         """The same pattern with other stored values."""
         return dataclasses.replace(self, values=values)

@@ -21,6 +21,7 @@ from sketchjax.regression.fit import Fit
 from sketchjax.regression.search import Options, Start
 from sketchjax.regression.task import Estimate, Task
 from sketchjax.sketches import Sketch
+from sketchjax.sketches.row_sample import draw
 from sketchjax.status import report
 from sketchjax.tracing import is_traced
 
@@ -111,7 +112,8 @@ def regress(
         ridge = np.zeros((), dtype) if task.ridge is None else task.ridge
         fitted = (task.loss, ridge, task.intercept, weights is not None, task.b.ndim - 1, names)
         refined = bool(refine) or (chosen is None and sample_size is None)
-        return to_caller(Fit(*estimate, *fitted, refined))
+        fields: tuple[Any, ...] = (*estimate, *fitted, refined)
+        return to_caller(Fit(*fields))
 
 
 def lstsq(key: chex.PRNGKey, A: Any, b: Any, **options: Any) -> Fit:
@@ -125,10 +127,9 @@ def lstsq(key: chex.PRNGKey, A: Any, b: Any, **options: Any) -> Fit:
 
 
 def _not_negative(value: Any, name: str, dtype: Any) -> Any:
-    value = scalar(value, name, dtype)
-    if not is_traced(value) and not value >= 0:
-        raise ValueError(f"{name} must not be negative, got {value}")
-    return value
+    if not is_traced(value) and not 0 <= scalar(value, name, np.float64) < 2**31:
+        raise ValueError(f"{name} must be at least 0 and under 2³¹, got {value}")
+    return scalar(value, name, dtype)
 
 
 def _as_start(init: Fit, task: Task) -> Start:
@@ -163,23 +164,25 @@ def _choose_sketch(
             sketch, size = sketches.uniform_sample, count
         size = min(usual, count) if size is None else as_size(size, "sketch_size")
         sketch = _build_sketch(key, task, sketch, size, refine)
-        if sketch is None:
-            return None, size
-    if not refine:
+    rows = size if sketch is None else sketch.shape[0]
+    if not refine and sketch is not None:
         one_pass.check_pairing(sketch, task)
-        if sketch.shape[0] < min(unknowns, count):
-            raise ValueError(
-                f"a sketch of {sketch.shape[0]} rows cannot determine {unknowns} unknowns; "
-                "raise sketch_size"
-            )
-    return sketch, None
+    if not refine and rows is not None and rows < min(unknowns, count):
+        raise ValueError(
+            f"a sketch of {rows} rows cannot determine {unknowns} unknowns; raise sketch_size"
+        )
+    return sketch, rows if sketch is None else None
 
 
 def _build_sketch(key: jax.Array, task: Task, family: Any, size: int, refine: bool) -> Any:
     if family is sketches.sensitivity_sample:
         return None
+    live = None if task.weights is None else (task.weights > 0).reshape(len(task.b), -1).any(1)
     if family in (sketches.leverage_sample, sketches.lewis_sample):
-        return family(key, size, jax.lax.stop_gradient(task.matrix))
+        matrix = jax.lax.stop_gradient(task.matrix)
+        return family(key, size, matrix if live is None else matrix.keep_rows(live))
+    if family is sketches.uniform_sample and live is not None and size < len(live):
+        return draw(key, size, live.astype(task.b.dtype))
     if family is None and not refine:
         return one_pass.default_sketch(key, size, task)
     return (family or sketches.uniform_sample)(key, size, task.shape[0])

@@ -5,13 +5,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 
 from sketchjax.inputs import as_matrix, numeric
 from sketchjax.linalg.dense import Dense
 from sketchjax.linalg.transfer import on_device
 from sketchjax.losses import L0, L1, Loss, Lp
 from sketchjax.regression.task import Task
-from sketchjax.tracing import is_traced
+from sketchjax.tracing import is_eager, is_traced
 
 #: Solvers factor a square matrix as wide as the smaller side of A.
 MAX_FACTOR_WIDTH = 16_384
@@ -24,8 +25,10 @@ def deciding_arrays(A: Any, b: Any) -> list[Any]:
     """The arrays whose dtypes set the precision. Large integers, like timestamps, need float64."""
     arrays = [A, b]
     for array in (A, b):
-        whole = isinstance(array, np.ndarray) and array.dtype.kind in "iu" and array.size
-        if whole and max(int(array.max()), -int(array.min())) > _EXACT_FLOAT32_INTEGERS:
+        values = array.tocsr().data if scipy.sparse.issparse(array) else array
+        known = isinstance(values, np.ndarray | jax.Array) and is_eager()
+        whole = known and values.dtype.kind in "iu" and values.size
+        if whole and max(int(values.max()), -int(values.min())) > _EXACT_FLOAT32_INTEGERS:
             arrays.append(np.empty(0))
     return arrays
 
@@ -123,7 +126,8 @@ def describe_bad_values(task: Task) -> str | None:
     if task.weights is not None:
         weights = np.asarray(task.weights).reshape(len(b), -1)
         if len(bad := np.argwhere(~((weights >= 0) & (weights < np.inf)))):
-            return f"weights must be finite and not negative, but row {bad[0, 0]} has {weights[*bad[0]]}"
+            found = f"row {bad[0, 0]} has {weights[*bad[0]]}"
+            return f"weights must be finite and not negative, but {found}"
         counted &= weights > 0
     advice = "remove such rows or give them weight 0"
     if len(bad := np.argwhere(counted & ~np.isfinite(b))):

@@ -1,6 +1,6 @@
 """The covariance of an M-estimate: bread, meat, bread."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from sketchjax.linalg.design import Design
 from sketchjax.linalg.selection import signed_quantile
 from sketchjax.linalg.whitening import Whitening, inverse_root, whiten
 from sketchjax.losses import Loss, Lp, Quantile
+from sketchjax.regression.gross_rows import tamed_weights
 from sketchjax.regression.problem import Problem, positive_or
 from sketchjax.regression.search import Start, free_directions, solver_basis
 from sketchjax.regression.task import Task, input_status, pose, row_count
@@ -32,7 +33,7 @@ class Errors(NamedTuple):
 class Moments(NamedTuple):
     """Means over the rows, of v = r/s and of whitened rows y. `meat` depends on the kind."""
 
-    count: jax.Array
+    observations: jax.Array
     bread: jax.Array  # ψ′·y·yᵀ, or its form under independence
     meat: jax.Array
     dof: jax.Array
@@ -43,7 +44,8 @@ def standard_errors(
 ) -> Errors:
     """The errors of the fit `fitted` to `task`."""
     status = input_status(task, scan_matrix=True)
-    white = whiten(*lax.stop_gradient((task.design(), task.weights)))
+    fixed = lax.stop_gradient(task)
+    white = whiten(fixed.design(), tamed_weights(fixed))
     design = task.design().replace(shift=white.shift, gain=white.gain)
     problem = pose(task, design)
     residual = problem.residual(design.from_coefficients(fitted.coef, fitted.intercept))
@@ -69,14 +71,15 @@ def standard_errors(
         means = (problem.mean(values) for values in (psi**2, curvature, curvature**2))
         moments = independent_moments(task.loss, loss, gram(jnp.ones_like(v)), count, dof, *means)
     elif clusters is None:
-        moments = uneven_moments(loss, gram(curvature), gram(squared_scores(loss, psi)), count, dof)
+        meat = gram(row_noise(problem, loss, psi, count))
+        moments = uneven_moments(loss, gram(curvature), meat, count, dof)
     else:
         counted = problem.weigh(jnp.ones_like(v)) * (count / problem.total)
         sums = dot(design.group_sums(counted * psi, clusters, cluster_count), basis)
         groups = (jax.ops.segment_sum(counted, clusters, cluster_count) > 0).sum(dtype=v.dtype)
         moments = clustered_moments(gram(curvature), sums, groups, count, dof)
     errors = sandwich(problem, white, basis, moments, scale, fitted.scale)
-    return Errors(*(jnp.where(status == 0, value, jnp.nan) for value in errors), status)
+    return Errors._make([*(jnp.where(status == 0, value, jnp.nan) for value in errors), status])
 
 
 def working_scale(loss: Loss, fitted: jax.Array, spread: jax.Array) -> jax.Array:
@@ -91,7 +94,7 @@ def needs_bandwidth(loss: Loss) -> bool:
     return isinstance(loss, Quantile | Lp)
 
 
-def hall_sheather(problem: Problem, v: jax.Array, count: jax.Array, tau: jax.Array) -> jax.Array:
+def hall_sheather(problem: Problem, v: jax.Array, count: jax.Array, tau: Any) -> jax.Array:
     """Hall and Sheather's bandwidth for a 95% interval, in the units of v."""
     problem, v, count, tau = lax.stop_gradient((problem, v, count, jnp.asarray(tau, v.dtype)))
     deviation = jnp.sqrt(problem.mean((v - problem.mean(v)) ** 2) * count / (count - 1))
@@ -110,10 +113,12 @@ def bandwidth_for(
     z = ndtri(tau)
     share = (1.959963984540054**2 * 1.5 * norm.pdf(z) ** 2 / (2 * z**2 + 1) / count) ** (1 / 3)
     share /= 2 ** jnp.maximum(jnp.ceil(jnp.log2(share / jnp.minimum(tau, 1 - tau))), 0)
-    return positive_or((ndtri(tau + share) - ndtri(tau - share)) * spread, jnp.finfo(z.dtype).eps)
+    return positive_or(
+        (ndtri(tau + share) - ndtri(tau - share)) * spread, float(jnp.finfo(z.dtype).eps)
+    )
 
 
-def scores(loss: Loss, v: jax.Array, bandwidth: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+def scores(loss: Loss, v: jax.Array, bandwidth: Any) -> tuple[jax.Array, jax.Array]:
     """ψ(v), and ψ′(v) averaged over the bandwidth where it has a spike at 0."""
     psi = loss.psi(v)
     if isinstance(loss, Quantile):
@@ -137,6 +142,12 @@ def squared_scores(loss: Loss, psi: jax.Array) -> jax.Array:
     if isinstance(loss, Quantile) and loss.smooth is None:
         return jnp.ones_like(psi) * loss.tau * (1 - loss.tau)
     return psi**2
+
+
+def row_noise(problem: Problem, loss: Loss, psi: jax.Array, count: jax.Array) -> jax.Array:
+    """Each row's share of the meat. A count repeats its noise; a relative weight multiplies it."""
+    relative = jnp.where(problem.total < count, problem.weigh(count / problem.total), 1)
+    return relative * squared_scores(loss, psi)
 
 
 def independent_moments(
@@ -184,10 +195,15 @@ def sandwich(
 ) -> tuple[jax.Array, ...]:
     """The fields of a `Summary`, in the caller's units."""
     design, width = problem.design, len(problem.design.gain)
-    root = inverse_root(problem.penalised(moments.bread * problem.total, basis, scale))
+    bread = problem.penalised(moments.bread * problem.total, basis, scale)
+    # The cost can be flat where the data has full rank, as between the two rows of a dummy.
+    least = lax.stop_gradient(problem.eps**0.5 * jnp.trace(bread) / len(bread))
+    flat = ~((inverse_root(lax.stop_gradient(bread)) ** 2).max(1) * least < 1).all()
+    root = inverse_root(bread + flat * least * jnp.eye(len(bread), dtype=bread.dtype))
     readout = _readout(design)
     inverse = dot(dot(readout, basis), dot(root, root.T))
-    covariance = dot(dot(inverse, moments.meat), inverse.T) / moments.count
+    loose = flat & (((least * inverse) ** 2).sum(1) > 1e-4 * (dot(readout, basis) ** 2).sum(1))
+    covariance = dot(dot(inverse, moments.meat), inverse.T) / moments.observations
 
     null = free_directions(problem, white)
     leak = (dot(readout, null) ** 2).sum(1) / positive_or((readout**2).sum(1), 1)
@@ -195,7 +211,7 @@ def sandwich(
     unit = jnp.append(design.gain, jnp.ones(1, scale.dtype)) * jnp.where(
         fitted_scale == 0, 0, scale
     )
-    unit = jnp.where(leak > 100 * problem.eps, jnp.nan, unit)
+    unit = jnp.where(loose | (leak > 100 * problem.eps), jnp.nan, unit)
     variance = jnp.diagonal(covariance)
     stderr = jnp.where(variance <= 0, 0, jnp.sqrt(jnp.where(variance <= 0, 1, variance))) * unit
     covariance = covariance * unit * unit[:, None]

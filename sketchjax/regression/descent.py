@@ -121,7 +121,7 @@ def descend(
         settled = jnp.abs(state.chased.gap) <= jnp.maximum(30 * goal * scale, level / 8)
         size = row_sums(jnp.abs(x))
         largest = jnp.maximum(jnp.where(state.restart, 0, state.largest), size)
-        restart = largest > 16 * (size + scale * jnp.minimum(force, 1) + unit)
+        restart = largest > 16 * (size + scale * jnp.minimum(force, 1) + unit / 64)
         converged = reached & settled & ~restart
 
         remaining = jnp.log(goal / error) / jnp.log(jnp.clip(rate, eps, 0.99))
@@ -147,8 +147,8 @@ def descend(
     scale = rule.value if isinstance(rule, FixedScale) else scale
     direction = _Direction(jnp.eye(len(x), dtype=x.dtype), none, none, reach, zero + 0.1, zero)
     start = _State(
-        x, problem.b, scale, Chase(scale, zero, zero), none, direction, ~no, zero,
-        error=zero + 1, best=zero + jnp.inf, stalls=zero, steps=jnp.int32(0), converged=no, exact=no,
+        x, problem.b, scale, Chase(scale, zero, zero), none, direction, ~no, zero, error=zero + 1,
+        best=zero + jnp.inf, stalls=zero, steps=jnp.int32(0), converged=no, exact=no,
     )  # fmt: skip
     end = lax.while_loop(unfinished, iterate, start)
 

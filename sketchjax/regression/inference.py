@@ -66,7 +66,8 @@ def summarize(
         # A problem that the fit has flagged already keeps its NaN results.
         status = status * np.isfinite(fit.scale) if not is_traced((status, fit)) else status
         report(status, "summarize", throw=True, explain=lambda: describe_bad_values(task))
-        return Summary(fit, *to_caller(errors), "cluster-robust" if count else kind)
+        fields: tuple[Any, ...] = (fit, *to_caller(errors), "cluster-robust" if count else kind)
+        return Summary(*fields)
 
 
 def check_request(fit: Fit, kind: str, clustered: bool) -> None:

@@ -46,15 +46,17 @@ def interior_point(
     width: jax.Array,
     limits: Limits,
     outside: jax.Array | float = 0.0,
+    cold: jax.Array | bool = False,
 ) -> Vertex:
     """Solve from `start`, which should nearly minimise the loss rounded over `width`.
 
-    `outside` is Zᵀ(weights·ψ) over further rows, whose signs are taken as known.
+    `outside` is Zᵀ(weights·ψ) over further rows, whose signs are taken as known. If `cold`,
+    the dual values start at 0, which is feasible: that takes more steps, but any start will do.
     """
     design, eps = problem.design, problem.eps
     live = True if problem.weights is None else problem.weights > 0
     present = problem.mean(jnp.ones_like(residual))
-    feasible = eps**0.5 + 100 * eps * jnp.linalg.norm(basis)
+    feasible = eps**0.5 + 20 * eps * jnp.linalg.norm(basis)
 
     def gap(point: _Point) -> jax.Array:
         return problem.mean(point.up * point.positive + point.down * point.negative) / present / 2
@@ -117,6 +119,8 @@ def interior_point(
     near = 2 * _FIRST_GAP / (jnp.abs(v) + 2 * _FIRST_GAP + jnp.hypot(v, 2 * _FIRST_GAP))
     up, down = jnp.where(v > 0, near, 1 - near), jnp.where(v > 0, 1 - near, near)
     first = _Point(jnp.zeros_like(start), _FIRST_GAP / up, _FIRST_GAP / down, up, down)
+    margins = jnp.maximum(v, 0) + 1, jnp.maximum(-v, 0) + 1
+    first = select(cold, _Point(first.move, *margins, tau + 0 * v, 1 - tau + 0 * v), first)
     point, steps, _ = lax.while_loop(
         lambda state: ~state[2] & (state[1] < limits.max_steps),
         iterate,

@@ -106,7 +106,7 @@ def fit_sketch(key: jax.Array, task: Task, sketch: Sketch, options: Options) -> 
             status = jnp.where(binary, status, jnp.maximum(status, int(Status.NEGATIVE_WEIGHTS)))
         task = task.replace(weights=jnp.where(status == 0, task.weights, 0))
     size = min(max(sketch.shape[0], 40 * unknowns), count)
-    pilot = sketch if sampled else _pilot_sample(key, size, task)
+    pilot = sketch if isinstance(sketch, RowSample) else _pilot_sample(key, size, task)
     design = _standardised_on(lax.stop_gradient(task), pilot, task.design())
     b = pose(task, design).b
 

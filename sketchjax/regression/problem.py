@@ -46,7 +46,7 @@ class Problem:
 
     def mean(self, values: jax.Array) -> jax.Array:
         """The weighted mean of one value per row."""
-        return self.weigh(values).sum() / self.total
+        return self.weigh(values * (1 / self.total)).sum()
 
     def residual(self, x: jax.Array) -> jax.Array:
         return self.b - self.design.times(x)

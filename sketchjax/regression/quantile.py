@@ -22,9 +22,9 @@ from sketchjax.regression.interior_point import Vertex, interior_point
 from sketchjax.regression.problem import Problem, positive_or
 from sketchjax.regression.reduction import row_norms
 from sketchjax.regression.scale import rounding_level, smallest_target
-from sketchjax.tracing import when
 
 _BAND_ROUNDS = 4
+_FULL_ROUNDS = 3
 _BAND_STEPS = 50
 _UNIT_HUBER = Huber(1.0)
 
@@ -69,13 +69,35 @@ def solve_exactly(
     width = jnp.where(smooth.converged, smooth.scale, problem.mean(jnp.abs(residual)))
     width = jnp.maximum(width, level)
 
-    def on_all_rows(earlier: Vertex | None) -> Vertex:
-        vertex = interior_point(problem, basis, tau, smooth.x, residual, width, limits)
-        return vertex if earlier is None else vertex._replace(steps=earlier.steps + vertex.steps)
+    def on_all_rows(earlier: Vertex) -> Vertex:
+        def attempt(state: tuple[Vertex, jax.Array]) -> tuple[Vertex, jax.Array]:
+            last, rounds = state
+            # After a failure, go on from the cheapest point known, with no trust in its width.
+            cold = (rounds > 0) | ~smooth.converged
+            points = jnp.stack([smooth.x, last.x, jnp.zeros_like(last.x)])
+            residuals = problem.b - problem.design.times(points.T).T
+            costs = jax.vmap(problem.mean)(problem.loss(residuals))
+            best = jnp.where(cold, jnp.argmin(jnp.nan_to_num(costs, nan=jnp.inf)), 0)
+            unit = jnp.where(
+                cold, positive_or(problem.mean(jnp.abs(residuals[best])), level), width
+            )
+            found = interior_point(
+                problem, basis, tau, points[best], residuals[best], unit, limits, cold=cold
+            )
+            return found._replace(steps=last.steps + found.steps), rounds + 1
 
+        finite = jnp.isfinite(problem.mean(residual))
+        return lax.while_loop(
+            lambda state: ~state[0].converged & (state[1] < _FULL_ROUNDS) & finite,
+            attempt,
+            (earlier, jnp.int32(0)),
+        )[0]
+
+    none = jnp.zeros(len(residual), bool)
+    first = Vertex(smooth.x, jnp.zeros_like(residual), none, jnp.int32(0), jnp.zeros((), bool))
     size = band_size(problem.design)
     if size is None:
-        return on_all_rows(None)
+        return on_all_rows(first)
     # A row's residual moves with x in proportion to its norm.
     nearness = 1 / positive_or(row_norms(key, problem.design, basis), problem.eps)
     if problem.weights is not None:
@@ -107,14 +129,12 @@ def solve_exactly(
         )
         return vertex, moved, jnp.where(found.converged, rounds + 1, _BAND_ROUNDS)
 
-    none = jnp.zeros(len(residual), bool)
-    first = Vertex(smooth.x, jnp.zeros_like(residual), none, jnp.int32(0), jnp.zeros((), bool))
     vertex = lax.while_loop(
         lambda state: ~state[0].converged & (state[2] < _BAND_ROUNDS),
         attempt,
         (first, residual, jnp.int32(0)),
     )[0]
-    return when(~vertex.converged, on_all_rows, vertex)
+    return on_all_rows(vertex)
 
 
 def _nearest(distance: jax.Array, size: int, guess: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -19,7 +19,8 @@ def sketch_rows(
     own = sketch.weights.astype(b.dtype) if sketch.weighted else None
     if isinstance(sketch, RowSample):
         rows = sketch.indices
-        return Dense(design.take(rows)), b[rows], own if weights is None else own * weights[rows]
+        shares = sketch.weights.astype(b.dtype) * (1 if weights is None else weights[rows])
+        return Dense(design.take(rows)), b[rows], shares
     # Mixing rows is right for least squares with √weights, and for any loss with weights 0 and 1.
     scale = None
     if weights is not None:

@@ -1,6 +1,6 @@
 """Plain reweighted least squares, for a start. It needs no line search, so it compiles quickly."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +35,7 @@ def rough_fit(problem: Problem, basis: jax.Array, rule: ScaleRule, start: Guess)
     """Nearly the minimiser, for a convex loss whose ψ(v)/v does not rise with |v|."""
     fixed = isinstance(rule, FixedScale)
 
-    def step(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def step(state: Any) -> Any:
         x, scale, _, steps, _ = state
         residual = problem.residual(x)
         target = rule.target(problem, residual, scale)

@@ -15,28 +15,39 @@ from sketchjax.linalg.selection import middle_values
 from sketchjax.linalg.sweep import sweep
 from sketchjax.losses import Huber
 from sketchjax.regression.problem import Problem, positive_or
-from sketchjax.regression.reduction import row_norms, sketch_rows, uniforms
+from sketchjax.regression.reduction import row_norms, uniforms
 from sketchjax.regression.rough_fit import Guess, damped_solve, rough_fit
-from sketchjax.regression.scale import S_LOSS, MedianScale, SScale, smallest_target
+from sketchjax.regression.scale import S_LOSS, MedianScale, SScale, bisquare, smallest_target
 from sketchjax.sketches.row_sample import draw
 
 _MOST_TRIALS = 500
+# Whitened entries are cut off here, so that their squares stay finite.
+_HUGE = 1e12
 _TRIAL_FLOPS = 1e9
-_FINALISTS = 6
+_FINALISTS = 3
+# Two fits are of different kinds if the mean bisquare of their difference is above this.
+_DISTINCT = 0.35
 
 
-def s_start(key: jax.Array, problem: Problem, basis: jax.Array, rule: SScale) -> Guess:
-    """The x with the least S-scale that the search finds, and that scale."""
+def s_start(
+    key: jax.Array, problem: Problem, tamed: jax.Array | None, basis: jax.Array, rule: SScale
+) -> Guess:
+    """The x with the least S-scale that the search finds. `basis` whitens the `tamed` weights."""
+    assert tamed is not None
     design, (count, width) = problem.design, problem.design.shape
     size = max(2000, 30 * width)
+    own = problem.weigh(jnp.ones_like(tamed))
     if count > size:
         # Half by leverage, so that rare features are present.
-        scores = problem.weigh(1 + row_norms(key, design, basis) ** 2)
-        rows, b, weights = sketch_rows(draw(key, size, scores), design, problem.b, problem.weights)
+        leverage = jnp.where(tamed > 0, tamed * row_norms(key, design, basis) ** 2, 0)
+        drawn = draw(key, size, own + leverage)
+        chosen, shares = drawn.indices, drawn.weights
     else:
-        rows, b, weights = Dense(design.take(jnp.arange(count))), problem.b, problem.weights
-    weights = jnp.ones_like(b) if weights is None else weights
-    sample = problem.on_rows(Dense(dot(rows.values, basis)), b, weights).replace(penalty=None)
+        chosen, shares = jnp.arange(count), jnp.ones_like(tamed)
+    rows, b, weights = Dense(design.take(chosen)), problem.b[chosen], shares * own[chosen]
+    sample = problem.on_rows(
+        Dense(jnp.clip(dot(rows.values, basis), -_HUGE, _HUGE)), b, weights
+    ).replace(penalty=None)
     stride = max(len(b) // max(400, 8 * width), 1)
     few = sample.on_rows(
         Dense(sample.design.matrix.values[::stride]), b[::stride], weights[::stride]
@@ -57,7 +68,8 @@ def s_start(key: jax.Array, problem: Problem, basis: jax.Array, rule: SScale) ->
     # A convex fit settles the directions that few rows reach.
     identity = jnp.eye(width, dtype=b.dtype)
     zero = Guess(jnp.zeros_like(basis[0]), positive_or(sample.mean(jnp.abs(b)), 1), identity[0, 0])
-    base, scale, _ = rough_fit(sample.replace(loss=Huber()), identity, MedianScale(), zero)
+    convex = sample.replace(loss=Huber(), weights=shares * tamed[chosen])
+    base, scale, _ = rough_fit(convex, identity, MedianScale(), zero)
     trials = int(min(max(_TRIAL_FLOPS / (len(few.b) * width**2), 24), _MOST_TRIALS))
     subsets = _subsets(key, few, rows.values[::stride], trials)
     subsets = subsets.at[0].set(few.weigh(S_LOSS.weight(few.residual(base) / scale)))
@@ -67,15 +79,34 @@ def s_start(key: jax.Array, problem: Problem, basis: jax.Array, rule: SScale) ->
 
     group = block_length(trials, len(few.b) * width, b.dtype)
     ys, scales = sweep(try_subsets, subsets, group)[0]
-    best = lax.top_k(-jnp.nan_to_num(scales, nan=jnp.inf), _FINALISTS)[1]
+    best = _finalists(few, ys, jnp.nan_to_num(scales, nan=jnp.inf))
 
     def finish(y: jax.Array, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
         weights = sample.weigh(S_LOSS.weight(sample.residual(y) / scale))
         return refine(sample, y, scale, weights, 12 if count > size else 40)
 
     ys, scales = jax.vmap(finish)(ys[best], scales[best])
+    xs = dot(ys, basis.T)
+    if count > size:
+        # Rival fits can differ by less than the noise of the sample.
+        scales = lax.map(
+            lambda at: rule.target(problem, problem.residual(at[0]), at[1]), (xs, scales)
+        )
     winner = jnp.nanargmin(scales)
-    return Guess(dot(basis, ys[winner]), scales[winner], zero.reach)
+    return Guess(xs[winner], jnp.maximum(scales[winner], least), zero.reach)
+
+
+def _finalists(data: Problem, ys: jax.Array, scales: jax.Array) -> jax.Array:
+    """The best trials, and the best of each other kind, since the best tend to be one fit."""
+    fitted = data.design.times(ys.T).T
+
+    def pick(open_scales: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
+        best = jnp.argmin(open_scales)
+        distance = jax.vmap(data.mean)(bisquare((fitted - fitted[best]) / scales[best]))
+        return jnp.where(distance > _DISTINCT, open_scales, jnp.inf), best
+
+    distinct = lax.scan(pick, scales, length=2 * _FINALISTS)[1]
+    return jnp.concatenate([lax.top_k(-scales, _FINALISTS)[1], distinct[1:]])
 
 
 def _refit(data: Problem, y: jax.Array, weights: jax.Array) -> jax.Array:

@@ -1,6 +1,6 @@
 """What sets the scale s, and how an iteration moves towards it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -81,7 +81,7 @@ class SScale(ScaleRule):
     share: jax.Array
 
     def target(self, problem: Problem, residual: jax.Array, scale: jax.Array) -> jax.Array:
-        def newton(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        def newton(state: Any) -> Any:
             scale, low, high, _, rounds = state
             v = residual / scale
             excess = problem.mean(bisquare(v)) - self.share

@@ -1,6 +1,7 @@
-"""Finds the optimum of one task: whiten, start from a sketch, refine. Nothing here is differentiated."""
+"""Finds the optimum of one task: whiten, start from a sketch, refine. None of it has gradients."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -13,6 +14,7 @@ from sketchjax.linalg.whitening import Whitening, in_basis, inverse_root, whiten
 from sketchjax.losses import L2, Lp, Quantile
 from sketchjax.regression.descent import Limits, Solution, descend
 from sketchjax.regression.first_order import optimise
+from sketchjax.regression.gross_rows import tamed_weights
 from sketchjax.regression.problem import Problem, positive_or
 from sketchjax.regression.quantile import RoundedCheck, band_size, solve_exactly
 from sketchjax.regression.reduction import sketched
@@ -29,7 +31,7 @@ from sketchjax.regression.scale import (
 from sketchjax.regression.task import Task, input_status, is_kinked, objective, pose, row_count
 from sketchjax.sketches import Sketch, uniform_sample
 from sketchjax.status import Status
-from sketchjax.tracing import pytree, select, static
+from sketchjax.tracing import pytree, select, static, when
 
 _SAMPLE_ROWS_PER_COLUMN = 120
 _SMALLEST_SAMPLE = 2000
@@ -97,7 +99,8 @@ def search(key: jax.Array, task: Task, options: Options) -> Found:
     quadratic = isinstance(task.loss, L2)
     # Sixteen digits take more passes than an exact Gram matrix costs. Seven do not.
     thorough = quadratic and task.b.dtype == jnp.float64
-    white = whiten(task.design(), task.weights, thorough=thorough)
+    tamed = tamed_weights(task)
+    white = whiten(task.design(), tamed, thorough=thorough)
     design = task.design().replace(shift=white.shift, gain=white.gain, precise=quadratic)
     problem = pose(task, design)
     spread = positive_or(problem.mean(jnp.abs(problem.b)), 1)
@@ -122,7 +125,14 @@ def search(key: jax.Array, task: Task, options: Options) -> Found:
         guess = _sketched_start(key, problem, basis, rule, guess, options) or guess
         solution = _finish(problem, basis, rule, guess, options)
     else:
-        solution, extras = _solve_redescending(key, task, problem, basis, rank, guess, options)
+        scale_rule = s_rule(task, rank)
+        # A failed or missing earlier fit leaves no start that could be trusted.
+        search_start = functools.partial(s_start, key, problem, tamed, basis, scale_rule)
+        if options.start is None:
+            guess = search_start()
+        else:
+            guess = when(~jnp.isfinite(options.start.coef).all(), lambda _: search_start(), guess)
+        solution, extras = _solve_redescending(task, problem, basis, scale_rule, guess, options)
 
     evaluated = solution.x if solution.last_step is None else solution.x - solution.last_step
     coef = design.to_coefficients(evaluated)[0]
@@ -254,18 +264,9 @@ def _solve_kinked(
 
 
 def _solve_redescending(
-    key: jax.Array,
-    task: Task,
-    problem: Problem,
-    basis: jax.Array,
-    rank: jax.Array,
-    guess: Guess,
-    options: Options,
+    task: Task, problem: Problem, basis: jax.Array, rule: SScale, guess: Guess, options: Options
 ) -> tuple[Solution, dict[str, jax.Array]]:
     """The MM-estimate: an S-estimate gives the start and the scale."""
-    rule = s_rule(task, rank)
-    if options.start is None:
-        guess = s_start(key, problem, basis, rule)
     if task.scale is not None:
         return _finish(problem, basis, FixedScale(task.scale), guess, options), {}
     robust = _finish(problem.replace(loss=S_LOSS), basis, rule, guess, options.replace(solver=None))

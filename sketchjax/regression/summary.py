@@ -59,7 +59,7 @@ class Summary:
             return f"Summary({self.kind} errors, stderr={self.stderr})"
         names = list(fit.names or (f"x{j}" for j in range(len(fit.coef))))
         parts = [(fit.coef, fit.intercept), (self.stderr, self.intercept_stderr)]
-        parts += zip(np.moveaxis(self.conf_int(), 1, 0), self.intercept_conf_int(), strict=True)
+        parts += zip(self.conf_int().swapaxes(0, 1), self.intercept_conf_int(), strict=True)
         columns = np.array(
             [np.concatenate([np.asarray(first)[None], rest]) for rest, first in parts]
         )

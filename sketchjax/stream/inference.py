@@ -212,7 +212,8 @@ def _moment_terms(task: Task, target: _Target, groups: Any, kind: str) -> tuple[
     if kind == "iid":
         return (gram(jnp.ones_like(v)), *map(problem.mean, (psi**2, curvature, curvature**2))), None
     if groups is None:
-        return (gram(curvature), gram(covariance.squared_scores(loss, psi))), None
+        noise = covariance.row_noise(problem, loss, psi, target.count)
+        return (gram(curvature), gram(noise)), None
     counted = problem.weigh(psi) * (target.count / target.total)
     return (gram(curvature),), dot(problem.design.group_sums(counted, groups, len(v)), target.basis)
 

@@ -153,3 +153,9 @@ def test_a_fit_prints_pickles_and_checks_new_columns():
         fit.predict(frame[list("zyx")])
     with pytest.raises(ValueError, match="2 columns"):
         fit.predict(A[:, :2])
+
+
+def test_integer_timestamps_in_a_sparse_matrix_are_not_rounded(x64_off):
+    seconds = scipy.sparse.csr_array(1_700_000_000 + np.arange(64)[:, None])
+    fit = sj.lstsq(KEY, seconds, np.arange(64, dtype="float32"), intercept=True)
+    np.testing.assert_allclose(fit.coef, 1, rtol=1e-6)

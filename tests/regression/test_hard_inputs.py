@@ -188,3 +188,29 @@ def test_float32_neither_overflows_nor_underflows(loss):
         result = sj.regress(KEY, np.float32(A * size), np.float32(b * size), loss, intercept=True)
         assert result.converged
         np.testing.assert_allclose(result.coef, expected, rtol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "huge"), [(np.float64, 1e14), (np.float32, 1e7), (np.float32, 1e30)]
+)
+def test_tukey_ignores_huge_entries(dtype, huge):
+    A, b = contaminated(N, D)
+    for rows, columns in [(5, 0), (slice(12), slice(None))]:
+        spoilt = A.copy()
+        spoilt[rows, columns] = huge
+        result = sj.regress(KEY, spoilt.astype(dtype), b.astype(dtype), Tukey(), intercept=True)
+        assert np.abs(result.coef - np.arange(1, 7)).max() < 0.4
+
+
+def test_large_fits_do_not_depend_on_the_key():
+    A, b = contaminated(100_000, 8, outliers=0)
+    shifted, spiked = A.copy(), A.copy()
+    shifted[:20_000, 0] += 30
+    spiked[5, 0] = 1e8
+    costs = []
+    for key in map(jax.random.key, range(6)):
+        assert abs(sj.regress(key, shifted, b, Tukey(), intercept=True).coef[0] - 1) < 0.05
+        costs.append(sj.regress(key, spiked, b, Quantile(0.5), intercept=True).objective)
+    np.testing.assert_allclose(costs, costs[0], rtol=1e-12)
+    mostly_zero = b * (np.arange(len(b)) % 5 == 0)
+    assert sj.regress(KEY, A, mostly_zero, Tukey(), intercept=True).status == sj.Status.EXACT_FIT

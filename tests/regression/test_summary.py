@@ -153,3 +153,17 @@ def test_traced_clusters_and_gradients():
 def test_bad_requests_raise(options, message):
     with pytest.raises(ValueError, match=message):
         sj.summarize(sj.lstsq(KEY, A, B, intercept=True), **{"A": A, "b": B} | options)
+
+
+def test_relative_weights_give_the_errors_of_weighted_least_squares():
+    weights = np.exp(np.random.default_rng(0).standard_normal(60))
+    weights /= weights.sum()
+    summary = sj.summarize(sj.lstsq(KEY, A, B, weights=weights), A, B, weights=weights)
+    np.testing.assert_allclose(summary.stderr, sm.WLS(B, A, weights).fit(cov_type="HC1").bse)
+
+
+def test_a_flat_direction_spoils_no_other_error():
+    pair = np.column_stack([A[:, :2], np.arange(60) < 2])
+    b = B + 99 * (np.eye(60)[0] - np.eye(60)[1])
+    stderr = sj.summarize(sj.regress(KEY, pair, b, intercept=True), pair, b).stderr
+    assert np.isnan(stderr[2]) and (stderr[:2] < 1).all()
