@@ -21,3 +21,10 @@ def key():
 def x64_off():
     with jax.enable_x64(False):
         yield
+
+
+@pytest.fixture(autouse=True)
+def quick_compilation(request):
+    """Most tests are small, so compiling them well takes longer than running them badly."""
+    optimised = request.node.get_closest_marker("optimised") is not None
+    jax.config.update("jax_disable_most_optimizations", not optimised)

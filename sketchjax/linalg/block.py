@@ -44,6 +44,13 @@ class Block(NamedTuple):
             return sums
         return jnp.concatenate([sums, (y * self.ones).sum(-1, keepdims=True)], axis=-1)
 
+    def combine_exactly(self, y: jax.Array) -> jax.Array:
+        """y @ self, with no rounding but that of each product, for columns of mean square near 1."""
+        terms, bound = y[:, None] * self.whole(), 4 * jnp.sqrt(dot(y, y) * len(y))
+        # Rounded to the last place of a bound on their sum, the leading parts add up exactly.
+        leading = (terms + bound) - bound
+        return leading.sum(0) + (terms - leading).sum(0)
+
     def gram(self, weights: jax.Array | None, basis: jax.Array | None) -> jax.Array:
         rows = self.columns if basis is None else self.times(basis)
         gram = _symmetric_product(rows if weights is None else rows * weights[:, None], rows)

@@ -77,7 +77,9 @@ class DenseDesign(Design):
         return self._for_rows(lambda z: (z.times(x) ** 2).sum(1))
 
     def transposed_times(self, y: jax.Array) -> jax.Array:
-        return self._sum(lambda z, y: z.combine(y, self.precise), y)
+        if self.precise:
+            return self._sum(Block.combine_exactly, y)
+        return self._sum(lambda z, y: z.combine(y, False), y)
 
     def round_trip(
         self, x: jax.Array, respond: Callable[[jax.Array, Any], jax.Array], rows: Any

@@ -70,7 +70,8 @@ def differentiable(task: Task, found: Found) -> Estimate:
         x = attach_derivative(_stationarity, _newton_solve, found.x, (optimum, scale))
 
     fixed = lax.stop_gradient((found.x, found.basis, found.null))
-    x += known_value(_null_drift, jnp.zeros_like(x), (design, task.weights, *fixed))
+    # The zero comes from x because vmap needs a value to be batched wherever its tangent is.
+    x += known_value(_null_drift, 0 * found.x, (design, task.weights, *fixed))
     cost = known_value(_objective, found.objective, (task, optimum, x, scale))
     scale = jnp.ones_like(scale) if task.loss.scale_free else jnp.where(found.exact, 0, scale)
     estimate = Estimate(*design.to_coefficients(x), scale, cost, found.rank, found.steps, status)

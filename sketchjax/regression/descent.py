@@ -94,7 +94,8 @@ def descend(
     design, eps = problem.design, problem.eps
     unit = smallest_target(problem)
     # Rounding in Zᵀψ, seen through the basis.
-    noise = eps * (2 + 2 * jnp.sqrt(row_sums(row_sums(basis**2)) / design.shape[0]))
+    rounding = 0.25 if design.precise else 2
+    noise = eps * (2 + rounding * jnp.sqrt(row_sums(row_sums(basis**2)) / design.shape[0]))
     quadratic = isinstance(problem.loss, L2)
     # The first steps of a small problem are slow because they start far away, not for want of
     # weights. In a batch, one problem that reweighs makes its whole group pay.

@@ -3,15 +3,6 @@ import numpy as np
 import pytest
 
 
-@pytest.fixture(autouse=True)
-def quick_compilation():
-    """These tests are small, so compiling them well takes longer than running them badly."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
-
-
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)

@@ -85,6 +85,7 @@ def test_gradients_over_many_blocks():
     assert_gradient_is_right(function, A, b)
 
 
+@pytest.mark.optimised
 def test_gradient_in_b_needs_no_second_copy_of_a():
     shapes = [jax.ShapeDtypeStruct(shape, float) for shape in [(20_000_001,), (20_000_001, 50)]]
     gradient = jax.jit(jax.grad(lambda b, A: sj.regress(KEY, A, b, intercept=True).coef.sum()))

@@ -170,6 +170,7 @@ def test_single_row_dummies_are_fitted_under_a_poor_sketch(loss):
 
 
 @pytest.mark.parametrize("loss", [L2(), Huber()], ids=repr)
+@pytest.mark.optimised
 def test_float32_counting_column_keeps_its_intercept(loss):
     n = 3_000_000
     A = np.column_stack([np.ones(n), np.arange(n)]).astype(np.float32)
@@ -202,6 +203,7 @@ def test_tukey_ignores_huge_entries(dtype, huge):
         assert np.abs(result.coef - np.arange(1, 7)).max() < 0.4
 
 
+@pytest.mark.optimised
 def test_large_fits_do_not_depend_on_the_key():
     A, b = contaminated(100_000, 8, outliers=0)
     shifted, spiked = A.copy(), A.copy()

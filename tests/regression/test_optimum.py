@@ -41,6 +41,7 @@ class LogCosh(Loss):
     ids=repr,
 )
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.optimised
 def test_stackloss_matches_r(key, loss, expected, scale, dtype):
     A, b = stackloss()
     fit = sj.regress(key, A.astype(dtype), b, loss, intercept=True)
@@ -63,6 +64,7 @@ def test_stars_ignores_the_giants():
         np.testing.assert_allclose(parameters(fit), [-4.96939, 2.25316], atol=1e-5)
 
 
+@pytest.mark.optimised
 def test_flights_match_statsmodels(key):
     A, b = load_flights()
     fit = sj.regress(key, A, b, intercept=True)
@@ -72,6 +74,7 @@ def test_flights_match_statsmodels(key):
     np.testing.assert_allclose(fit.scale, reference.scale, rtol=1e-6)
 
 
+@pytest.mark.optimised
 def test_flights_converge_with_a_destination_of_one_flight(key):
     A, b = load_flights(categories=("carrier", "origin", "dest"))
     fit = sj.regress(key, A, b, intercept=True)
@@ -139,6 +142,7 @@ def test_the_s_scale_solves_its_equation(key):
 @pytest.mark.parametrize(
     ("dtype", "conditions"), [(np.float64, [1, 1e6, 1e9, 1e12]), (np.float32, [1, 1e2, 1e4])]
 )
+@pytest.mark.optimised
 def test_lstsq_is_as_accurate_as_qr(key, dtype, conditions):
     rng = np.random.default_rng(5)
     U, V = (np.linalg.qr(rng.standard_normal((n, d)))[0] for n, d in [(4000, 21), (20, 20)])
@@ -167,6 +171,7 @@ def test_wide_problems_get_the_least_norm_or_ridge_solution(key, ridge):
 
 
 @pytest.mark.parametrize("scale", [None, 0.01])
+@pytest.mark.optimised
 def test_many_blocks_reach_the_optimality_conditions(key, scale):
     A, b = contaminated(150_001, 12)
     fit = sj.regress(key, A, b, intercept=True, scale=scale)
@@ -184,6 +189,7 @@ def test_a_warm_start_saves_steps(key):
     np.testing.assert_allclose(parameters(warm), parameters(cold), rtol=1e-10)
 
 
+@pytest.mark.optimised
 def test_each_target_is_its_own_regression(key):
     A, b = contaminated()
     rng = np.random.default_rng(6)

@@ -27,6 +27,7 @@ def largest_exchange(program):
 def check(axis_type):
     jax.config.update("jax_num_cpu_devices", 4)
     jax.config.update("jax_enable_x64", True)
+    jax.config.update("jax_disable_most_optimizations", True)
     mesh = jax.make_mesh((4,), ("rows",), axis_types=(jax.sharding.AxisType[axis_type],))
     A, b = contaminated(ROWS, 3)
     data = A, b, np.arange(ROWS) % 3.0
