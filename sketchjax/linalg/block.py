@@ -45,7 +45,7 @@ class Block(NamedTuple):
         return jnp.concatenate([sums, (y * self.ones).sum(-1, keepdims=True)], axis=-1)
 
     def combine_exactly(self, y: jax.Array) -> jax.Array:
-        """y @ self, with no rounding but that of each product, for columns of mean square near 1."""
+        """y @ self, rounding only each product. The columns must have a mean square near 1."""
         terms, bound = y[:, None] * self.whole(), 4 * jnp.sqrt(dot(y, y) * len(y))
         # Rounded to the last place of a bound on their sum, the leading parts add up exactly.
         leading = (terms + bound) - bound

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from sketchjax.linalg.block import Block
 from sketchjax.linalg.blocking import block_length, is_sharded
-from sketchjax.linalg.dense import Dense, dot
+from sketchjax.linalg.dense import Dense
 from sketchjax.linalg.design import Apply, Design
 from sketchjax.linalg.sweep import Visit, sum_every, sweep
 from sketchjax.tracing import pytree
@@ -100,7 +100,8 @@ class DenseDesign(Design):
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         def work(z: Block, weights: jax.Array | None) -> tuple[jax.Array, ...]:
             weights = z.ones if weights is None else z.ones * weights
-            return weights.sum(), dot(weights, z.columns), dot(weights, jnp.abs(z.columns))
+            terms = weights[:, None] * z.columns
+            return weights.sum(), terms.sum(0), jnp.abs(terms).sum(0)
 
         return self._sum(work, weights, stride)
 

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from sketchjax.regression.reduction import row_norms
 from sketchjax.regression.task import Task
@@ -18,7 +19,8 @@ def tamed_weights(task: Task) -> jax.Array | None:
         return task.weights
     design, key = task.design(), jax.random.key(0)
     weights = jnp.ones_like(task.b) if task.weights is None else task.weights
-    rows = design.matrix.take(draw(key, _SAMPLE_ROWS, weights).indices)
+    # Without the barrier, XLA would work out the sample from constant weights as it compiles.
+    rows = design.matrix.take(draw(key, _SAMPLE_ROWS, lax.optimization_barrier(weights)).indices)
     centre = jnp.median(rows, axis=0) if task.intercept else design.shift
     # Zeros are left out, or a dummy column would have no typical deviation.
     typical = jnp.nanmedian(jnp.where(rows == centre, jnp.nan, jnp.abs(rows - centre)), axis=0)
