@@ -64,7 +64,9 @@ def summarize(
         fitted = Start(*(value.astype(dtype) for value in (fit.coef, fit.intercept, fit.scale)))
         *errors, status = _errors(task, fitted, labels, count, kind)
         # A problem that the fit has flagged already keeps its NaN results.
-        status = status * np.isfinite(fit.scale) if not is_traced((status, fit)) else status
+        status = (
+            status * np.isfinite(np.asarray(fit.scale)) if not is_traced((status, fit)) else status
+        )
         report(status, "summarize", throw=True, explain=lambda: describe_bad_values(task))
         fields: tuple[Any, ...] = (fit, *to_caller(errors), "cluster-robust" if count else kind)
         return Summary(*fields)
