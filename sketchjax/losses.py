@@ -38,8 +38,9 @@ class Loss:
         super().__init_subclass__(**options)
         if "__call__" in vars(cls):
             # A parent's closed forms belong to the parent's formula.
-            for name in {"psi", "curvature", "weight"} - vars(cls).keys():
-                setattr(cls, name, vars(Loss)[name])
+            for name in ("psi", "curvature", "weight"):
+                if name not in vars(cls) and getattr(cls, name) is not vars(Loss)[name]:
+                    setattr(cls, name, vars(Loss)[name])
             if cls.__module__ != __name__ and "symmetric" not in vars(cls):
                 cls.symmetric = vars(Loss)["symmetric"]  # type: ignore[method-assign]
         jax.tree_util.register_pytree_with_keys(cls, _flatten, cls._unflatten, _flatten_unkeyed)
