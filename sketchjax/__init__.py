@@ -2,8 +2,9 @@
 
 from sketchjax import losses, stream
 from sketchjax.lowrank.columns import Columns, select_columns
+from sketchjax.lowrank.coreset import weak_coreset
 from sketchjax.lowrank.entrywise import LowRank, robust_low_rank
-from sketchjax.lowrank.subspace import Subspace, robust_subspace, weak_coreset
+from sketchjax.lowrank.subspace import Subspace, robust_subspace
 from sketchjax.lowrank.svd import SVD, svd
 from sketchjax.regression import Fit, Summary, lstsq, regress, summarize
 from sketchjax.sketches import (

@@ -71,3 +71,18 @@ def avoids_lapack(width: int) -> bool:
     the speed of the passes that follow. For wide matrices its speed is worth that.
     """
     return on_cpu() and 32 <= width <= 160
+
+
+def avoids_tall_lapack(size: int) -> bool:
+    """The same for the QR or SVD of a tall matrix with this many entries."""
+    return on_cpu() and size > 8192
+
+
+def has_cache_blocks() -> bool:
+    """Whether several steps on one block cost only one pass over memory."""
+    return on_cpu()
+
+
+def reads_host_memory() -> bool:
+    """Whether a program can read an aligned NumPy array in place."""
+    return on_cpu()

@@ -10,10 +10,11 @@ import numpy as np
 from jax import lax
 
 from sketchjax.linalg.blocking import block_length, scatter_copies
-from sketchjax.linalg.loops import accumulate, add_at, along_rows, assemble, fold, pick, rows_at
+from sketchjax.linalg.indexing import add_at, along_rows, pick, rows_at
+from sketchjax.linalg.loops import accumulate, assemble, fold
 from sketchjax.linalg.multilinear import multilinear
 from sketchjax.linalg.sparse_gram import weighted_gram
-from sketchjax.tracing import pytree, static
+from sketchjax.tracing import pytree, static, when
 
 
 @pytree
@@ -83,6 +84,21 @@ class Sparse:
 
         context, length = (slots, self.rows, self.columns), entry_block_length(self.values)
         return accumulate(step, (count, self.shape[1]), length, context, self.values)
+
+    def squared_row_lengths(self) -> jax.Array:
+        """Entries that share a position are added up before they are squared."""
+        rows, columns, count = self.rows, self.columns, len(self.values)
+
+        def leaders(order: jax.Array) -> jax.Array:
+            r, c, order = lax.sort((rows, columns, order), num_keys=2)
+            new = (r != jnp.roll(r, 1)) | (c != jnp.roll(c, 1))
+            first = lax.cummax(jnp.where(new, jnp.arange(count, dtype=jnp.int32), 0))
+            return order.at[order].set(order[first])
+
+        rising = (rows[1:] > rows[:-1]) | (rows[1:] == rows[:-1]) & (columns[1:] > columns[:-1])
+        leader = when(~rising.all(), leaders, jnp.arange(count, dtype=jnp.int32))
+        merged = jax.ops.segment_sum(self.values, leader, count)
+        return jax.ops.segment_sum(merged**2, rows, self.shape[0])
 
     def todense(self) -> jax.Array:
         return jnp.zeros(self.shape, self.dtype).at[self.rows, self.columns].add(self.values)

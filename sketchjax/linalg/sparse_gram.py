@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from sketchjax.linalg.blocking import block_length
-from sketchjax.linalg.loops import add_at, fold, pick, rows_at
+from sketchjax.linalg.indexing import add_at, pick, rows_at
+from sketchjax.linalg.loops import fold
 from sketchjax.linalg.multilinear import multilinear
 
 # Every entry of a block pays for the block's longest row, so blocks are far smaller than a cache.

@@ -1,4 +1,4 @@
-"""Checks and conventions that every low-rank call shares."""
+"""Checks of the arguments that every low-rank call shares."""
 
 from typing import Any, TypeVar
 
@@ -8,8 +8,6 @@ import numpy as np
 
 from sketchjax.inputs import Matrix, as_matrix, as_size, numeric
 from sketchjax.losses import Loss
-from sketchjax.lowrank.view import View
-from sketchjax.status import Status
 from sketchjax.tracing import is_traced
 
 T = TypeVar("T")
@@ -23,21 +21,6 @@ def matrix_and_rank(A: Any, rank: Any) -> tuple[Matrix, int]:
             f"rank must be at most {min(matrix.shape)} for A of shape {matrix.shape}, got {rank}"
         )
     return matrix, rank
-
-
-def new_rows(A: Any, width: int, dtype: np.dtype) -> Matrix:
-    """Rows to pass through a fit of `width` columns."""
-    matrix = as_matrix(A, dtype=dtype)
-    if matrix.shape[1] != width:
-        raise ValueError(f"A has {matrix.shape[1]} columns, but the fit has {width}")
-    return matrix
-
-
-@jax.jit
-def coordinates(matrix: Matrix, center: jax.Array, basis: jax.Array) -> jax.Array:
-    """(matrix − center) @ basis. The NaN basis of a failed fit adds zero to every gradient."""
-    matrix, center, basis = gated(jnp.isfinite(basis).all(), (matrix, center, basis))
-    return View(matrix, center).times(basis)
 
 
 def as_flag(value: Any, name: str) -> bool:
@@ -80,45 +63,3 @@ def earlier_result(init: Any, kind: type[T], caller: str) -> T:
     if not isinstance(init, kind):
         raise TypeError(f"init must be an earlier result of {caller}, got {type(init).__name__}")
     return init
-
-
-def status_of(*failures: tuple[Any, Any]) -> jax.Array:
-    """The code of the first failure that happened, or of `CONVERGED`."""
-    code = jnp.int32(Status.CONVERGED)
-    for happened, status in reversed(failures):
-        code = jnp.where(happened, jnp.asarray(status, jnp.int32), code)
-    return code
-
-
-def nan_if_failed(status_code: jax.Array, arrays: T) -> T:
-    """The arrays, or NaN in their place."""
-    failed = status_code >= int(Status.NONFINITE)
-    return jax.tree.map(lambda array: jnp.where(failed, jnp.nan, array), arrays)
-
-
-@jax.custom_jvp
-def gated(sound: jax.Array, inputs: T) -> T:
-    """`inputs` unchanged, but a problem that is not `sound` adds zero to their gradients."""
-    return inputs
-
-
-@gated.defjvp
-def _gated_jvp(primals: Any, tangents: Any) -> Any:
-    def gate(tangent: jax.Array) -> jax.Array:
-        if tangent.dtype == jax.dtypes.float0:
-            return tangent
-        return jnp.where(primals[0], tangent, 0)
-
-    return gated(*primals), jax.tree.map(gate, tangents[1])
-
-
-def describe(result: Any, shape: tuple[int, ...], **fields: Any) -> str:
-    """One readable line for a result, also when it is batched or traced."""
-    parts = [" × ".join(map(str, shape))]
-    with np.printoptions(precision=4, threshold=8, edgeitems=3):
-        for name, value in fields.items():
-            if isinstance(value, jax.Array) and not is_traced(value):
-                value = np.asarray(value)
-                value = f"{value:.6g}" if value.ndim == 0 else value
-            parts.append(f"{name}={value}")
-    return f"{type(result).__name__}({', '.join(parts)}, status: {result.status})"

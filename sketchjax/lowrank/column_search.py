@@ -13,8 +13,8 @@ from sketchjax.lowrank.entries import Block, Entries
 from sketchjax.lowrank.entry_setup import cheapest, mismatches, provisional, start_cost
 from sketchjax.lowrank.factors import fit_rows
 from sketchjax.lowrank.goal import Goal
-from sketchjax.lowrank.tall import gaussian
 from sketchjax.lowrank.triplets import spanning
+from sketchjax.sketches.noise import gaussian
 from sketchjax.sketches.row_sample import draw
 
 _DRAWS = 20

@@ -1,26 +1,75 @@
 """Clarkson and Woodruff's weak coreset: a few rows whose span holds a near-optimal subspace."""
 
+import functools
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from sketchjax.inputs import Matrix, as_key, as_size
+from sketchjax.losses import L1, Loss
+from sketchjax.lowrank import arguments, point_setup
+from sketchjax.lowrank.failure import gated, nan_if_failed, status_of
 from sketchjax.lowrank.frobenius import default_sketch
-from sketchjax.lowrank.goal import Goal
-from sketchjax.lowrank.rows import Flat, Rows, safe_sqrt
+from sketchjax.lowrank.goal import Goal, Options
+from sketchjax.lowrank.points import Flat, Points, safe_sqrt
 from sketchjax.lowrank.tall import orthonormal
 from sketchjax.lowrank.triplets import small_svd
-from sketchjax.lowrank.view import unit_near
+from sketchjax.lowrank.view import View, unit_near
 from sketchjax.sketches.leverage import lewis_step
 from sketchjax.sketches.row_sample import draw
+from sketchjax.status import Status, report
 
+_DEFAULT_LOSS = L1()
 _LEWIS_ROUNDS = 3
+
+
+def weak_coreset(
+    key: jax.Array,
+    A: Any,
+    rank: int,
+    loss: Loss = _DEFAULT_LOSS,
+    *,
+    size: int | None = None,
+    scale: Any = None,
+    throw: bool = True,
+) -> jax.Array:
+    """An orthonormal d×size basis whose span holds a near-optimal subspace for `robust_subspace`.
+
+    It is the span of some rows of A. Two sevenths are drawn by their Lewis weights in a sketch AR,
+    and the others in proportion to M(distance to the first ones). `size` defaults to 14·rank, and
+    at most d. Clarkson and Woodruff prove the ratio 1 + ε for sizes polynomial in rank/ε, far above
+    this default. Bad values raise, or give NaN inside transformations and with `throw=False`.
+    """
+    key, (matrix, rank) = as_key(key), arguments.matrix_and_rank(A, rank)
+    d = matrix.shape[1]
+    size = default_size(rank, d) if size is None else as_size(size, "size", rank)
+    if size > d:
+        raise ValueError(f"size must be at most the {d} columns of A, got {size}")
+    span, code = _weak_coreset(
+        key, matrix, point_setup.checked_options(loss, scale, None, None, matrix), rank, size
+    )
+    report(code, "weak_coreset", throw=throw)
+    return span
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _weak_coreset(
+    key: jax.Array, matrix: Matrix, options: Options, rank: int, size: int
+) -> tuple[jax.Array, jax.Array]:
+    unit, finite = point_setup.unit_of(matrix)
+    code = status_of(options.invalid(), (~finite, Status.NONFINITE))
+    matrix = gated(code == 0, matrix)
+    rows, goal, _ = point_setup.prepared(View(matrix, None, unit), options)
+    return nan_if_failed(code, moving_span(coreset_rows(key, rows, goal, rank, size))[0]), code
 
 
 def default_size(rank: int, d: int) -> int:
     return min(14 * rank, d)
 
 
-def coreset_rows(key: jax.Array, rows: Rows, goal: Goal, rank: int, size: int) -> jax.Array:
+def coreset_rows(key: jax.Array, rows: Points, goal: Goal, rank: int, size: int) -> jax.Array:
     """`size` rows, each rescaled, that are differentiable once they are drawn."""
     n, d = rows.view.shape
     if size == d:
@@ -34,7 +83,7 @@ def coreset_rows(key: jax.Array, rows: Rows, goal: Goal, rank: int, size: int) -
     return taken / unit_near(jnp.abs(taken).max(1, keepdims=True))
 
 
-def _drawn(key: jax.Array, rows: Rows, goal: Goal, rank: int, size: int) -> jax.Array:
+def _drawn(key: jax.Array, rows: Points, goal: Goal, rank: int, size: int) -> jax.Array:
     sketch_key, first_key, second_key = jax.random.split(key, 3)
     AR = rows.view.T.sketched(default_sketch(sketch_key, 4 * rank, rows.view.shape[1], rank)).T
     p = jnp.clip(getattr(goal.loss, "p", 1.0), 1, 2) if goal.homogeneous else 1.0

@@ -12,6 +12,8 @@ from jax import lax
 from sketchjax.inputs import Matrix
 from sketchjax.linalg.blocking import block_length
 from sketchjax.linalg.dense import Dense, dot, transposed_dot
+from sketchjax.linalg.sparse import Sparse
+from sketchjax.linalg.sweep import sweep
 from sketchjax.tracing import pytree
 
 _SAMPLE_SIZE = 1 << 16
@@ -60,17 +62,15 @@ class Entries:
 
         return dataclasses.replace(self, matrix=flip(self.matrix), weights=flip(self.weights))
 
-    def _block(self, read: Callable[[Matrix], jax.Array], fresh: jax.Array) -> Block:
-        values = read(self.matrix)
-        if self.weights is None:
+    def _block(self, values: jax.Array, weights: Any, fresh: jax.Array | None = None) -> Block:
+        fresh = (jnp.ones(len(values)) if fresh is None else fresh)[:, None].astype(self.dtype)
+        if weights is None:
             return Block(values * (1 / self.unit), None, fresh)
-        weights = read(self.weights) * (1 / self.weight_unit)
+        weights *= 1 / self.weight_unit
         return Block(jnp.where(weights > 0, values, 0) * (1 / self.unit), weights, fresh)
 
     def take(self, indices: jax.Array) -> Block:
-        return self._block(
-            lambda matrix: matrix.take(indices), jnp.ones((len(indices), 1), self.dtype)
-        )
+        return self._block(self.matrix.take(indices), self.weights and self.weights.take(indices))
 
     def fold(
         self, visit: Callable[..., tuple[Any, Any]], *per_row: Any, extra: int | None = None
@@ -80,36 +80,22 @@ class Entries:
         With `extra`, the numbers that `visit` keeps for each row, blocks are sized for the cache.
         Otherwise dense data is one block, whose gradient is then written only once.
         """
-        n, d = self.shape
-        stored = [
-            m.values.size for m in (self.matrix, self.weights) if m and not isinstance(m, Dense)
-        ]
+        (n, d), matrices = self.shape, (self.matrix, self.weights)
+        stored = [m.values.size for m in matrices if isinstance(m, Sparse)]
         # Filling a sparse block reads every stored entry, so it should hold at least as many.
         length = block_length(n, d + (extra or 0), self.dtype, at_least=sum(stored) // d + 16)
-        if length >= n or (extra is None and not stored):
-            whole = self._block(lambda matrix: _rows(matrix, 0, n), jnp.ones((n, 1), self.dtype))
-            return visit(whole, *per_row)
+        length = n if extra is None and not stored else min(length, n)
 
-        @jax.checkpoint
-        def at(due: jax.Array) -> tuple[Any, Any]:
-            start = jnp.minimum(due, n - length)
-            fresh = (jnp.arange(length) >= due - start)[:, None].astype(self.dtype)
-            parts = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, length), per_row)
-            return visit(self._block(lambda matrix: _rows(matrix, start, length), fresh), *parts)
-
-        def step(total: Any, due: jax.Array) -> tuple[Any, Any]:
-            sums, rows = at(due)
-            return jax.tree.map(jnp.add, total, sums), rows
-
-        def joined(rows: jax.Array) -> jax.Array:
-            return jnp.concatenate(
-                [rows[:-1].reshape(-1, *rows.shape[2:]), rows[-1, -n % length :]]
+        def at(parts: Any, offset: jax.Array, fresh: jax.Array | None) -> tuple[Any, Any]:
+            values, weights = (
+                _filled(matrix, offset, length) if isinstance(matrix, Sparse) else part
+                for matrix, part in zip(matrices, parts[0], strict=True)
             )
+            return visit(self._block(values, weights, fresh), *parts[1])[::-1]
 
-        starts = jnp.arange(0, n, length, dtype=jnp.int32)
-        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(at, starts[0])[0])
-        sums, rows = lax.scan(step, zeros, starts)
-        return sums, jax.tree.map(joined, rows)
+        # An array of no columns stands for a sparse matrix, and gives the sweep its length.
+        dense = [m and (m.values if isinstance(m, Dense) else jnp.zeros((n, 0))) for m in matrices]
+        return sweep(at, (dense, per_row), length)[::-1]
 
     def times(self, x: jax.Array) -> jax.Array:
         """self @ x, with zero for missing entries."""
@@ -117,9 +103,11 @@ class Entries:
 
     def transposed_times(self, y: jax.Array) -> jax.Array:
         """self.T @ y, likewise."""
-        return self.fold(lambda block, y: (transposed_dot(block.values, y * block.fresh), None), y)[
-            0
-        ]
+
+        def visit(block: Block, y: jax.Array) -> tuple[jax.Array, None]:
+            return transposed_dot(block.values, y * block.fresh), None
+
+        return self.fold(visit, y)[0]
 
     def row_costs(
         self, left: jax.Array, right: jax.Array, cost: Callable[..., jax.Array]
@@ -156,9 +144,7 @@ class Entries:
         return self.fold(visit, places)[1]
 
 
-def _rows(matrix: Matrix, start: Any, length: int) -> jax.Array:
-    if isinstance(matrix, Dense):
-        return lax.dynamic_slice_in_dim(matrix.values, start, length)
+def _filled(matrix: Sparse, start: jax.Array, length: int) -> jax.Array:
     local = jnp.where(matrix.rows < start, length, matrix.rows - start)
     block = jnp.zeros((length, matrix.shape[1]), matrix.dtype)
     return block.at[local, matrix.columns].add(matrix.values, mode="drop")

@@ -10,9 +10,9 @@ from jax import lax
 
 from sketchjax.inputs import Matrix, as_matrix
 from sketchjax.losses import L0, L1
-from sketchjax.lowrank import arguments
 from sketchjax.lowrank.entries import Block, Entries
 from sketchjax.lowrank.factors import Factorisation
+from sketchjax.lowrank.failure import gated, status_of
 from sketchjax.lowrank.goal import Goal, Options, spread_of
 from sketchjax.lowrank.view import unit_near
 from sketchjax.status import Status
@@ -48,8 +48,8 @@ def prepared(entries: Entries, options: Options) -> tuple[Factorisation, Goal, j
         return ((sizes * 2.0**-24).sum(), jnp.sign(sizes).sum()), None
 
     total, count = lax.stop_gradient(entries).fold(totals)[0]
-    code = arguments.status_of(*failures, (~jnp.isfinite(total), Status.NONFINITE))
-    entries, options = arguments.gated(code == 0, entries), options.only_if(code == 0)
+    code = status_of(*failures, (~jnp.isfinite(total), Status.NONFINITE))
+    entries, options = gated(code == 0, entries), options.only_if(code == 0)
 
     sample = entries.sample()
     values, mean = lax.stop_gradient(sample.values), total / jnp.maximum(count, 1) * 2.0**24

@@ -19,11 +19,13 @@ from sketchjax.lowrank import (
     enumeration,
     stationary,
 )
-from sketchjax.lowrank.columns import objective, regressed
 from sketchjax.lowrank.entries import Block, Entries
+from sketchjax.lowrank.entry_finish import objective, regressed
 from sketchjax.lowrank.factors import Factorisation, Factors, balanced, fit_rows
+from sketchjax.lowrank.failure import gated, nan_if_failed
 from sketchjax.lowrank.goal import Goal, Options, spread_of
 from sketchjax.lowrank.portfolio import best_local_optimum
+from sketchjax.lowrank.results import describe, new_rows
 from sketchjax.lowrank.stable_start import sketched_factors
 from sketchjax.lowrank.triplets import small_svd, spanning, stable_signs
 from sketchjax.status import HasStatus, Status, report
@@ -77,13 +79,13 @@ class LowRank(HasStatus):
         return _outliers(self._entries(A, weights), self)
 
     def _entries(self, A: Any, weights: Any) -> Entries:
-        matrix = arguments.new_rows(A, self.right.shape[-1], self.right.dtype)
+        matrix = new_rows(A, self.right.shape[-1], self.right.dtype)
         return Entries(matrix, entry_setup.as_weights(weights, matrix), self._rule.unit)
 
     def __repr__(self) -> str:
         shape = self.left.shape[:-1] + self.right.shape[-1:]
         fields = {name: getattr(self, name) for name in ("objective", "scale", "steps")}
-        return arguments.describe(self, shape, rank=self.left.shape[-1], **fields)
+        return describe(self, shape, rank=self.left.shape[-1], **fields)
 
 
 def robust_low_rank(
@@ -236,7 +238,7 @@ def _robust_low_rank(
             found = descent.descend(fixed, fixed_goal, balanced(start), 1 if init is None else 0)
             found = found._replace(point=balanced(found.point))
         code = descent.final_status(code, found, goal)
-        problem, goal = arguments.gated(code < int(Status.NONFINITE), (problem, goal))
+        problem, goal = gated(code < int(Status.NONFINITE), (problem, goal))
         point, level = stationary.with_level(problem, goal, found.point, found.level)
         if counting and init is None:
             costs = [objective(fixed.entries, p, goal, level, True) for p in (point, start)]
@@ -255,7 +257,7 @@ def _robust_low_rank(
     threshold = _OUTLIER_SPREADS * lax.stop_gradient(found.spread) * unit
     arrays = left * unit, right, total, goal.reported_scale(level, unit), threshold
     rule = _Rule(goal, level, unit)  # type: ignore[arg-type]
-    return LowRank(*arguments.nan_if_failed(code, arrays), found.steps, code, rule)
+    return LowRank(*nan_if_failed(code, arrays), found.steps, code, rule)
 
 
 def _principal(point: Factors, like: jax.Array | None) -> tuple[jax.Array, jax.Array]:
@@ -277,7 +279,7 @@ def _transform(entries: Entries, right: jax.Array, rule: _Rule) -> jax.Array:
     entries = dataclasses.replace(
         entries, matrix=dataclasses.replace(entries.matrix, values=values)
     )
-    entries, right, rule = arguments.gated(jnp.isfinite(right).all(), (entries, right, rule))
+    entries, right, rule = gated(jnp.isfinite(right).all(), (entries, right, rule))
     problem = Factorisation(entries, None, right.T)
     point = stationary.at_level(problem, rule.goal, Factors(None, coef), rule.level)
     return jnp.where(finite, point.left * rule.unit, jnp.nan)

@@ -9,7 +9,7 @@ from jax import lax
 
 from sketchjax.linalg.dense import Dense, dot, transposed_dot
 from sketchjax.lowrank import power
-from sketchjax.lowrank.arguments import gated
+from sketchjax.lowrank.failure import gated
 from sketchjax.lowrank.tall import orthonormal_by_gram
 from sketchjax.lowrank.triplets import Triplets, small_svd, with_derivatives
 from sketchjax.lowrank.view import View, unit_near

@@ -20,6 +20,7 @@ from sketchjax.inputs import as_size
 from sketchjax.linalg.selection import weighted_median
 from sketchjax.losses import Loss
 from sketchjax.lowrank import arguments
+from sketchjax.lowrank.failure import gated
 from sketchjax.status import Status
 from sketchjax.tracing import pytree, static
 
@@ -52,7 +53,7 @@ class Options(NamedTuple):
 
     def only_if(self, sound: jax.Array) -> "Options":
         """A failed problem takes no steps, so that it does not hold up its batch."""
-        return arguments.gated(sound, self)._replace(max_steps=jnp.where(sound, self.max_steps, 0))
+        return gated(sound, self)._replace(max_steps=jnp.where(sound, self.max_steps, 0))
 
     def invalid(self) -> tuple[jax.Array, Status]:
         valid = arguments.all_positive(self.scale, self.tol) & jnp.all(self.loss.in_range())

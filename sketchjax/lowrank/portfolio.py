@@ -19,7 +19,8 @@ from sketchjax.lowrank.entry_setup import equality_margin
 from sketchjax.lowrank.factors import Factorisation, Factors, balanced
 from sketchjax.lowrank.goal import Goal
 from sketchjax.lowrank.power import basis_width
-from sketchjax.lowrank.tall import gaussian, orthonormal, tall_svd
+from sketchjax.lowrank.tall import orthonormal, tall_svd
+from sketchjax.sketches.noise import gaussian
 from sketchjax.tracing import select
 
 # The clip of each start, in typical entries. Zero marks a restart.

@@ -16,7 +16,8 @@ from jax import lax
 
 from sketchjax.linalg.dense import dot, transposed_dot
 from sketchjax.linalg.triangular import by_elimination
-from sketchjax.lowrank.tall import gaussian, orthonormal, tall_svd
+from sketchjax.lowrank.tall import orthonormal, tall_svd
+from sketchjax.sketches.noise import gaussian
 
 _SAFETY = 2.0
 

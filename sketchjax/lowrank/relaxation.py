@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from sketchjax.linalg.dense import dot, transposed_dot
-from sketchjax.lowrank.tall import gaussian
+from sketchjax.sketches.noise import gaussian
 
 _FRANK_WOLFE_STEPS = 40
 

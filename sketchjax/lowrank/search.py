@@ -11,16 +11,17 @@ from sketchjax.losses import Lp
 from sketchjax.lowrank import relaxation
 from sketchjax.lowrank.descent import descend
 from sketchjax.lowrank.goal import Goal, rough_spread
-from sketchjax.lowrank.rows import Flat, Rows, safe_sqrt
-from sketchjax.lowrank.tall import gaussian, orthonormal, tall_svd
+from sketchjax.lowrank.points import Flat, Points, safe_sqrt
+from sketchjax.lowrank.tall import orthonormal, tall_svd
 from sketchjax.lowrank.view import View
+from sketchjax.sketches.noise import gaussian
 from sketchjax.tracing import when
 
 # In few dimensions the cost has many shallow local minima, and many starts are cheap.
 _SCORING_WORK = 2 * 10**6
 
 
-def search(key: jax.Array, rows: Rows, goal: Goal, rank: int, center: bool) -> Flat:
+def search(key: jax.Array, rows: Points, goal: Goal, rank: int, center: bool) -> Flat:
     """The best of several local fits to dense `rows`, which must have weights."""
     points, weights = rows.view.matrix.values, rows.weights
     assert weights is not None
@@ -45,12 +46,12 @@ def search(key: jax.Array, rows: Rows, goal: Goal, rank: int, center: bool) -> F
     return graded(rows, jax.tree.map(lambda leaf: leaf[winner], found))
 
 
-def graded(rows: Rows, flat: Flat) -> Flat:
+def graded(rows: Points, flat: Flat) -> Flat:
     """The same flat on its principal axes, so that its Gram matrices solve accurately."""
     return Flat(orthonormal(dot(flat.basis, tall_svd(rows.project(flat)[0])[2])), flat.offset)
 
 
-def _costs(rows: Rows, goal: Goal, flats: Flat) -> jax.Array:
+def _costs(rows: Points, goal: Goal, flats: Flat) -> jax.Array:
     """The cost of each flat, all at the scale of the tightest."""
     distances = jax.vmap(lambda flat: safe_sqrt(rows.project(flat)[1]))(flats)
     spread = jnp.nanmin(rough_spread(distances, rows.weights, goal.resolution))
@@ -87,7 +88,7 @@ def _principal(
     return jax.vmap(axes)(jnp.stack([weights, weights * inverse]))
 
 
-def _relaxed(key: jax.Array, rows: Rows, goal: Goal, like: Flat) -> Flat:
+def _relaxed(key: jax.Array, rows: Points, goal: Goal, like: Flat) -> Flat:
     points, (count, _, rank) = rows.view.matrix.values, like.basis.shape
     offsets = None
     if like.offset is not None:
@@ -97,7 +98,7 @@ def _relaxed(key: jax.Array, rows: Rows, goal: Goal, like: Flat) -> Flat:
     return Flat(relaxation.rounded(key, X, rank, count), offsets)
 
 
-def in_span(rows: Rows, span: jax.Array) -> Rows:
+def in_span(rows: Points, span: jax.Array) -> Points:
     """The same problem for subspaces of `span`. Distances still count what lies outside it."""
     points, beyond = rows.project(Flat(span, None))
-    return Rows(View(Dense(points)), rows.weights, beyond)
+    return Points(View(Dense(points)), rows.weights, beyond)

@@ -1,6 +1,5 @@
 """Subspaces that outlying rows cannot pull far: min Σ M(distance of row i)."""
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -8,19 +7,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sketchjax.inputs import Matrix, as_key, as_size
-from sketchjax.linalg.dense import Dense, dot, transposed_dot
+from sketchjax.inputs import Matrix, as_key
+from sketchjax.linalg.dense import dot, transposed_dot
 from sketchjax.linalg.selection import weighted_median
-from sketchjax.losses import L0, L1, Loss
-from sketchjax.lowrank import arguments, descent, search, stationary
+from sketchjax.losses import L1, Loss
+from sketchjax.lowrank import arguments, descent, point_setup, search, stationary
 from sketchjax.lowrank.coreset import coreset_rows, default_size, moving_span
+from sketchjax.lowrank.failure import gated, nan_if_failed, status_of
 from sketchjax.lowrank.goal import Goal, Options
-from sketchjax.lowrank.rows import Flat, Rows, safe_sqrt
+from sketchjax.lowrank.points import Flat, Points, safe_sqrt
+from sketchjax.lowrank.results import coordinates, describe, new_rows
 from sketchjax.lowrank.tall import orthonormal
 from sketchjax.lowrank.triplets import small_svd, spanning, stable_signs
 from sketchjax.lowrank.view import View, unit_near
-from sketchjax.sketches import uniform_sample
-from sketchjax.sketches.row_sample import draw
 from sketchjax.status import HasStatus, Status, report
 from sketchjax.tracing import pytree
 
@@ -47,7 +46,7 @@ class Subspace(HasStatus):
 
     def transform(self, A: Any) -> jax.Array:
         """The coordinates (A − center) @ basis of new rows."""
-        return arguments.coordinates(self._rows(A), self.center, self.basis)
+        return coordinates(self._rows(A), self.center, self.basis)
 
     def distance(self, A: Any) -> jax.Array:
         """The distance of each new row to the subspace."""
@@ -58,12 +57,12 @@ class Subspace(HasStatus):
         return _distances(self._rows(A), self.center, self.basis, self.threshold)[1]
 
     def _rows(self, A: Any) -> Matrix:
-        return arguments.new_rows(A, self.basis.shape[-2], self.basis.dtype)
+        return new_rows(A, self.basis.shape[-2], self.basis.dtype)
 
     def __repr__(self) -> str:
         shape = self.distances.shape + self.center.shape[-1:]
         fields = {name: getattr(self, name) for name in ("objective", "scale", "steps")}
-        return arguments.describe(self, shape, rank=self.basis.shape[-1], **fields)
+        return describe(self, shape, rank=self.basis.shape[-1], **fields)
 
 
 def robust_subspace(
@@ -103,7 +102,7 @@ def robust_subspace(
     [False, False, False, True]
     """
     key, (matrix, rank) = as_key(key), arguments.matrix_and_rank(A, rank)
-    options = _options(loss, scale, tol, max_steps, matrix)
+    options = point_setup.checked_options(loss, scale, tol, max_steps, matrix)
     center, refine = arguments.as_flag(center, "center"), arguments.as_flag(refine, "refine")
     start = None
     if init is not None:
@@ -118,90 +117,6 @@ def robust_subspace(
     result = _robust_subspace(key, matrix, options, start, rank, center, refine)
     report(result.status_code, "robust_subspace", throw=throw)
     return result
-
-
-def weak_coreset(
-    key: jax.Array,
-    A: Any,
-    rank: int,
-    loss: Loss = _DEFAULT_LOSS,
-    *,
-    size: int | None = None,
-    scale: Any = None,
-    throw: bool = True,
-) -> jax.Array:
-    """An orthonormal d×size basis whose span holds a near-optimal subspace for `robust_subspace`.
-
-    It is the span of some rows of A. Two sevenths are drawn by their Lewis weights in a sketch AR,
-    and the others in proportion to M(distance to the first ones). `size` defaults to 14·rank, and
-    at most d. Clarkson and Woodruff prove the ratio 1 + ε for sizes polynomial in rank/ε, far above
-    this default. Bad values raise, or give NaN inside transformations and with `throw=False`.
-    """
-    key, (matrix, rank) = as_key(key), arguments.matrix_and_rank(A, rank)
-    d = matrix.shape[1]
-    size = default_size(rank, d) if size is None else as_size(size, "size", rank)
-    if size > d:
-        raise ValueError(f"size must be at most the {d} columns of A, got {size}")
-    span, code = _weak_coreset(key, matrix, _options(loss, scale, None, None, matrix), rank, size)
-    report(code, "weak_coreset", throw=throw)
-    return span
-
-
-def _options(loss: Any, scale: Any, tol: Any, max_steps: Any, matrix: Matrix) -> Options:
-    if isinstance(loss, L0):
-        raise ValueError("L0 counts entries; use robust_low_rank, or Tukey() for outlying rows")
-    return Options.checked(loss, scale, tol, max_steps, matrix.dtype)
-
-
-def _unit(matrix: Matrix) -> tuple[jax.Array, jax.Array]:
-    """A unit in which squared lengths are in range, and whether the matrix is finite."""
-    sizes = jnp.abs(lax.stop_gradient(matrix.values))
-    mean = (sizes * 2.0**-12).sum(-1).sum() / max(sizes.size, 1) * 2.0**12
-    return unit_near(mean), jnp.isfinite(mean)
-
-
-def _medoid(key: jax.Array, view: View) -> jax.Array:
-    """A central row: of a few random ones, the nearest to the others."""
-    indices = uniform_sample(key, min(view.shape[0], 48), view.shape[0]).indices
-    rows = view.matrix.take(indices)
-    moved = lax.stop_gradient(rows - rows[0]) / view.unit
-    gram = dot(moved, moved.T)
-    squares = jnp.diagonal(gram) + jnp.diagonal(gram)[:, None] - 2 * gram
-    return rows[jnp.argmin(safe_sqrt(squares).sum(1))]
-
-
-def _prepared(view: View, options: Options) -> tuple[Rows, Goal, jax.Array]:
-    """The rows, the goal in their units, and their lengths."""
-    rows = Rows.of(view)
-    lengths = safe_sqrt(lax.stop_gradient(rows).squared_lengths())
-    logs = jnp.log(jnp.where(lengths > 0, lengths, 1))
-    typical = jnp.exp(logs.sum() / jnp.maximum((lengths > 0).sum(), 1).astype(logs.dtype))
-    offset = 0.0 if view.center is None else jnp.linalg.norm(view.center / view.unit)
-    rounding, kinked_tol = (1e-3, 1e-3) if view.dtype == jnp.float32 else (1e-5, 0.0)
-    return rows, Goal.of(options, view.unit, typical, rounding, kinked_tol, offset), lengths
-
-
-@functools.partial(jax.jit, static_argnums=(3, 4))
-def _weak_coreset(
-    key: jax.Array, matrix: Matrix, options: Options, rank: int, size: int
-) -> tuple[jax.Array, jax.Array]:
-    unit, finite = _unit(matrix)
-    code = arguments.status_of(options.invalid(), (~finite, Status.NONFINITE))
-    matrix = arguments.gated(code == 0, matrix)
-    rows, goal, _ = _prepared(View(matrix, None, unit), options)
-    return arguments.nan_if_failed(
-        code, moving_span(coreset_rows(key, rows, goal, rank, size))[0]
-    ), code
-
-
-def _sampled(key: jax.Array, rows: Rows, goal: Goal, lengths: jax.Array, count: int) -> Rows:
-    """`count` of the rows, half at random and half by the loss of their length."""
-    if count >= len(lengths):
-        return dataclasses.replace(rows, weights=jnp.ones_like(lengths))
-    costs = goal.cost(lengths + goal.resolution, goal.level(goal.typical, lengths.max()))
-    sample = draw(key, count, costs / costs.mean() + 1)
-    beyond = jnp.broadcast_to(rows.beyond, lengths.shape)[sample.indices]
-    return Rows(View(Dense(rows.view.take(sample.indices))), sample.weights, beyond)
 
 
 def _lifted(span: jax.Array, flat: Flat) -> Flat:
@@ -220,11 +135,11 @@ def _robust_subspace(
 ) -> Subspace:
     n, d = matrix.shape
     pivot_key, sample_key, coreset_key, search_key = jax.random.split(key, 4)
-    unit, finite = _unit(matrix)
-    code = arguments.status_of(options.invalid(), (~finite, Status.NONFINITE))
-    matrix, options = arguments.gated(code == 0, matrix), options.only_if(code == 0)
-    pivot = _medoid(pivot_key, View(matrix, None, unit)) if center else None
-    rows, goal, lengths = _prepared(View(matrix, pivot, unit), options)
+    unit, finite = point_setup.unit_of(matrix)
+    code = status_of(options.invalid(), (~finite, Status.NONFINITE))
+    matrix, options = gated(code == 0, matrix), options.only_if(code == 0)
+    pivot = point_setup.medoid(pivot_key, View(matrix, None, unit)) if center else None
+    rows, goal, lengths = point_setup.prepared(View(matrix, pivot, unit), options)
     fixed, fixed_goal = lax.stop_gradient((rows, goal))
     size = default_size(rank, d)
     count = max(128 * rank, min(2**16 // size, 8192))
@@ -236,7 +151,7 @@ def _robust_subspace(
         start = Flat(orthonormal(basis), moved)
     elif refine and count < n and count * d <= matrix.values.size:
         # Refinement reads every row, so its start can come from a sample.
-        sample = _sampled(sample_key, fixed, fixed_goal, lengths, count)
+        sample = point_setup.sampled(sample_key, fixed, fixed_goal, lengths, count)
         wide = orthonormal(coreset_rows(coreset_key, sample, fixed_goal, rank, size).T)
         inside = search.in_span(sample, wide)
         start = _lifted(wide, search.search(search_key, inside, fixed_goal, rank, center))
@@ -248,7 +163,9 @@ def _robust_subspace(
             wide, live = moving_span(coreset)
             wide *= live | (jnp.arange(size) < rank)
         inside = search.in_span(rows, wide)
-        sample = _sampled(sample_key, lax.stop_gradient(inside), fixed_goal, lengths, count)
+        sample = point_setup.sampled(
+            sample_key, lax.stop_gradient(inside), fixed_goal, lengths, count
+        )
         start = search.search(search_key, sample, fixed_goal, rank, center)
         problem, span, start = (
             (rows, None, _lifted(wide, start)) if refine else (inside, wide, start)
@@ -256,18 +173,16 @@ def _robust_subspace(
 
     found = descent.descend(lax.stop_gradient(problem), fixed_goal, start, 0)
     code = descent.final_status(code, found, goal)
-    problem, rows, goal, span = arguments.gated(
-        code < int(Status.NONFINITE), (problem, rows, goal, span)
-    )
+    problem, rows, goal, span = gated(code < int(Status.NONFINITE), (problem, rows, goal, span))
     flat, level = stationary.with_level(problem, goal, found.point, found.level)
     flat = flat if span is None else _lifted(span, flat)
     flat = Flat(spanning(flat.basis)[0], flat.offset)
     result = _described(rows, goal, flat, level, None if init is None else init[0])
-    return Subspace(*arguments.nan_if_failed(code, result), found.steps, code)
+    return Subspace(*nan_if_failed(code, result), found.steps, code)
 
 
 def _described(
-    rows: Rows, goal: Goal, flat: Flat, level: jax.Array, like: jax.Array | None
+    rows: Points, goal: Goal, flat: Flat, level: jax.Array, like: jax.Array | None
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array, jax.Array]:
     """The arrays of a `Subspace`, in the caller's units."""
     unit, (Y, squares) = rows.view.unit, rows.project(flat)
@@ -298,5 +213,7 @@ def _distances(
     matrix: Matrix, center: jax.Array, basis: jax.Array, threshold: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     unit = unit_near(threshold)
-    distances = safe_sqrt(Rows.of(View(matrix, center, unit)).project(Flat(basis, None))[1]) * unit
+    distances = (
+        safe_sqrt(Points.of(View(matrix, center, unit)).project(Flat(basis, None))[1]) * unit
+    )
     return distances, ~(distances <= threshold)

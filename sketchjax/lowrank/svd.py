@@ -13,6 +13,8 @@ from sketchjax.linalg.blocking import is_sharded
 from sketchjax.linalg.dense import Dense, dot
 from sketchjax.linalg.sharding import with_automatic_axes
 from sketchjax.lowrank import arguments, frobenius, power
+from sketchjax.lowrank.failure import nan_if_failed, status_of
+from sketchjax.lowrank.results import coordinates, describe, new_rows
 from sketchjax.lowrank.triplets import Triplets, stable_signs
 from sketchjax.lowrank.view import View, column_means
 from sketchjax.sketches import Sketch
@@ -45,8 +47,8 @@ class SVD(HasStatus):
 
     def transform(self, A: Any) -> jax.Array:
         """The coordinates (A − center) @ Vt.T of new rows."""
-        matrix = arguments.new_rows(A, self.Vt.shape[-1], self.Vt.dtype)
-        return arguments.coordinates(matrix, self.center, self.Vt.T)
+        matrix = new_rows(A, self.Vt.shape[-1], self.Vt.dtype)
+        return coordinates(matrix, self.center, self.Vt.T)
 
     def reconstruct(self) -> jax.Array:
         """The approximation, as a dense n×d array."""
@@ -54,7 +56,7 @@ class SVD(HasStatus):
 
     def __repr__(self) -> str:
         shape = self.U.shape[:-1] + self.Vt.shape[-1:]
-        return arguments.describe(self, shape, rank=self.s.shape[-1], s=self.s, passes=self.passes)
+        return describe(self, shape, rank=self.s.shape[-1], s=self.s, passes=self.passes)
 
 
 def svd(
@@ -176,16 +178,14 @@ def _svd(
         found = _iterated((sketch_key, key), view, rank, sketch, known, goal, span)
     U, s, V = found.triplets
 
-    code = arguments.status_of(
+    code = status_of(
         (~valid, Status.BAD_PARAMETER),
         (~found.finite, Status.NONFINITE),
         (~found.converged & (passes is None or tol is not None), Status.MAX_STEPS),
     )
     signs = stable_signs(lax.stop_gradient(V), known)
     mean = jnp.zeros(d, matrix.dtype) if view.center is None else view.center
-    return SVD(
-        *arguments.nan_if_failed(code, (U * signs, s, (V * signs).T, mean)), found.passes, code
-    )
+    return SVD(*nan_if_failed(code, (U * signs, s, (V * signs).T, mean)), found.passes, code)
 
 
 def _iterated(

@@ -8,27 +8,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sketchjax.linalg.blocking import on_cpu
+from sketchjax.linalg.blocking import avoids_tall_lapack
 from sketchjax.linalg.dense import dot, transposed_dot
 from sketchjax.linalg.triangular import by_elimination
-from sketchjax.sketches import Gaussian
+from sketchjax.sketches.noise import gaussian
 
-_SINGLE_THREADED_SIZE = 8192
 _MAX_ROUNDS = 8
-
-
-def gaussian(key: jax.Array, rows: int, columns: int, dtype: jnp.dtype) -> jax.Array:
-    """Normal entries of variance 1/columns. It compiles far faster than `jax.random.normal`."""
-    return Gaussian(key, columns, rows).todense(dtype).T
-
-
-def _suits_lapack(columns: jax.Array) -> bool:
-    return not on_cpu() or columns.size <= _SINGLE_THREADED_SIZE
 
 
 def orthonormal(columns: jax.Array) -> jax.Array:
     """An orthonormal basis that keeps the order and the signs of `columns`, at any rank."""
-    if not _suits_lapack(columns):
+    if avoids_tall_lapack(columns.size):
         return orthonormal_by_gram(columns)
     Q, R = jnp.linalg.qr(columns)
     return jnp.where(jnp.diagonal(R) < 0, -Q, Q)
@@ -61,7 +51,7 @@ def tall_svd(columns: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """U, s and V of the thin SVD, also of a wide matrix. Not for differentiation."""
     if len(columns) < columns.shape[1]:
         return tall_svd(columns.T)[::-1]
-    if _suits_lapack(columns) or len(columns) < 2 * columns.shape[1]:
+    if not avoids_tall_lapack(columns.size) or len(columns) < 2 * columns.shape[1]:
         U, s, Vt = jnp.linalg.svd(columns, full_matrices=False)
         return U, s, Vt.T
     basis = orthonormal_by_gram(columns)

@@ -7,7 +7,7 @@ from sketchjax.linalg.dense import Dense, dot
 from sketchjax.linalg.design import Design
 from sketchjax.regression.problem import Problem
 from sketchjax.sketches import RowSample, Sketch
-from sketchjax.sketches.hashing import as_uniform, counter, random_bits, seed_of
+from sketchjax.sketches.noise import probes
 
 _PROJECTIONS = 8
 
@@ -37,15 +37,8 @@ def sketched(problem: Problem, sketch: Sketch) -> Problem:
     return small.replace(penalty=small.penalty * (problem.total / small.total))
 
 
-def uniforms(key: jax.Array, purpose: str, shape: tuple[int, int], like: jax.Array) -> jax.Array:
-    """Uniform values on (−1, 1)."""
-    bits = random_bits(seed_of(key, purpose), counter(shape[0] * shape[1]))
-    return as_uniform(bits, like.dtype).reshape(shape)
-
-
 def row_norms(key: jax.Array, design: Design, basis: jax.Array) -> jax.Array:
     """The norms of the rows of Z @ basis, each to within a small factor. Their mean square is 1."""
-    if len(basis) > _PROJECTIONS:
-        probes = uniforms(key, "norms", (len(basis), _PROJECTIONS), basis)
-        basis = dot(basis, probes) * (3 / len(basis)) ** 0.5
-    return jnp.sqrt(design.squared_norms(basis) / basis.shape[1])
+    width = basis.shape[1]
+    thin = basis if width <= _PROJECTIONS else dot(basis, probes(key, basis, _PROJECTIONS))
+    return jnp.sqrt(design.squared_norms(thin) / width)

@@ -15,9 +15,10 @@ from sketchjax.linalg.selection import middle_values
 from sketchjax.linalg.sweep import sweep
 from sketchjax.losses import Huber
 from sketchjax.regression.problem import Problem, positive_or
-from sketchjax.regression.reduction import row_norms, uniforms
+from sketchjax.regression.reduction import row_norms
 from sketchjax.regression.rough_fit import Guess, damped_solve, rough_fit
 from sketchjax.regression.scale import S_LOSS, MedianScale, SScale, bisquare, smallest_target
+from sketchjax.sketches.noise import uniforms
 from sketchjax.sketches.row_sample import draw
 
 _MOST_TRIALS = 500

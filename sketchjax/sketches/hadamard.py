@@ -11,9 +11,10 @@ import scipy.linalg
 from jax import lax
 
 from sketchjax.inputs import compute_dtype, numeric
-from sketchjax.linalg.blocking import block_length, hadamard_radix, is_sharded, on_cpu
+from sketchjax.linalg.blocking import block_length, hadamard_radix, has_cache_blocks, is_sharded
 from sketchjax.linalg.dense import dot
-from sketchjax.linalg.loops import assemble, fold, rows_at
+from sketchjax.linalg.indexing import rows_at
+from sketchjax.linalg.loops import assemble, fold
 from sketchjax.linalg.multilinear import multilinear
 from sketchjax.linalg.transfer import on_device
 
@@ -45,7 +46,7 @@ def _fwht(x: jax.Array, axis: int) -> jax.Array:
     if x.size == 0:
         return x
     shape = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
-    if is_sharded(x) or not on_cpu():
+    if is_sharded(x) or not has_cache_blocks():
         return hadamard_products(x.reshape(shape), shape[1] ** -0.5).reshape(x.shape)
     transform = functools.partial(_in_blocks, shape)
     return multilinear((transform, transform), (), x)

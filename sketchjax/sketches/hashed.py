@@ -10,9 +10,10 @@ import numpy as np
 from jax import lax
 
 from sketchjax.inputs import as_size, compute_dtype
-from sketchjax.linalg.blocking import block_length, on_cpu, scatter_copies, scatter_lanes
+from sketchjax.linalg.blocking import block_length, reads_host_memory, scatter_copies, scatter_lanes
 from sketchjax.linalg.dense import transposed_dot
-from sketchjax.linalg.loops import accumulate, add_at, pick, rows_at
+from sketchjax.linalg.indexing import add_at, pick, rows_at
+from sketchjax.linalg.loops import accumulate
 from sketchjax.linalg.multilinear import multilinear
 from sketchjax.linalg.sparse import Sparse, entry_block_length
 from sketchjax.linalg.transfer import on_device
@@ -89,7 +90,7 @@ class Hashed(Oblivious):
 
         So the array is read in place from its first aligned number on.
         """
-        corner = _aligned_corner(operand) if on_cpu() and is_eager() else None
+        corner = _aligned_corner(operand) if reads_host_memory() and is_eager() else None
         if corner is None:
             return super()._multiply(operand, start)
         (row, column), (count, d) = corner, operand.shape

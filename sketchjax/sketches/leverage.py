@@ -12,11 +12,14 @@ from jax import lax
 from sketchjax.inputs import Matrix, as_key, as_matrix
 from sketchjax.linalg.dense import dot, transposed_dot
 from sketchjax.sketches.base import checked_pytree
-from sketchjax.sketches.generated import Gaussian
 from sketchjax.sketches.hashed import Hashed, SparseSign
 from sketchjax.sketches.hashing import below, seed_at, seed_of
+from sketchjax.sketches.noise import probes
 from sketchjax.sketches.rows import Rows
 from sketchjax.tracing import is_traced
+
+#: How many random directions estimate the length of a row.
+PROBES = 16
 
 _GROUP_RATIO = 32
 # Directions shorter than this many roundings of a unit column count as absent.
@@ -80,13 +83,6 @@ def lewis_step(weights: jax.Array, scores: jax.Array, p: Any) -> tuple[jax.Array
     return jnp.exp(logs), jnp.exp((0.5 - 1 / p) * logs)
 
 
-def probes(key: jax.Array, width: int, dtype: Any, count: int = 16) -> jax.Array:
-    """A thin matrix G with ‖xG‖ ≈ ‖x‖ for rows x of length `width`, exactly so for short rows."""
-    if width <= count:
-        return jnp.eye(width, dtype=dtype)
-    return Gaussian(key, count, width).todense(dtype).T
-
-
 def _unit_gain(sketched: jax.Array) -> jax.Array:
     """What scales each column to length one without overflow. A zero column gets a huge gain."""
     largest = jnp.abs(sketched).max(0)
@@ -129,10 +125,10 @@ def estimated_leverage(key: jax.Array, rows: Rows, *, unmask: bool = False) -> j
     height = max(4 * width, min(1024, 4 * count))
     parts = rows.sketched(_Layers(key, layers * height, count, layers)).reshape(layers, height, -1)
     groups = jnp.stack([parts[layer:].sum(0) for layer in range(layers)])
-    bases = jax.vmap(_whitened, (0, None))(groups, probes(key, width, rows.dtype))
-    if width > 16:
+    bases = jax.vmap(_whitened, (0, None))(groups, probes(key, parts, PROBES))
+    if width > PROBES:
         # Half of the probes are enough for the smaller groups.
-        norms = rows.squared_norms(bases[0], *(bases[1:, :, :8] * 2**0.5))
+        norms = rows.squared_norms(bases[0], *(bases[1:, :, : PROBES // 2] * 2**0.5))
     else:
         norms = rows.squared_norms(*bases)
     scores = jnp.where(norms < 1, norms, 1)

@@ -11,7 +11,8 @@ from jax import lax
 from sketchjax.inputs import Matrix
 from sketchjax.linalg.blocking import block_length, is_sharded
 from sketchjax.linalg.dense import dot, transposed_dot
-from sketchjax.linalg.loops import assemble, fold, pick, rows_at
+from sketchjax.linalg.indexing import pick, rows_at
+from sketchjax.linalg.loops import assemble, fold
 from sketchjax.linalg.sparse import Sparse
 from sketchjax.sketches.hashed import Hashed
 from sketchjax.tracing import pytree

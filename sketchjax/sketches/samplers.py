@@ -12,13 +12,14 @@ from sketchjax.linalg.dense import Dense, dot, transposed_dot
 from sketchjax.linalg.transfer import on_device
 from sketchjax.losses import L2, Loss
 from sketchjax.sketches.leverage import (
+    PROBES,
     estimated_leverage,
     lewis_rounds,
     lewis_step,
-    probes,
     require_finite,
     scorable,
 )
+from sketchjax.sketches.noise import probes
 from sketchjax.sketches.row_sample import RowSample, draw
 from sketchjax.sketches.rows import Rows
 from sketchjax.tracing import is_traced
@@ -140,7 +141,7 @@ def _residual_sample(
     key: jax.Array, m: int, matrix: Matrix, basis: jax.Array, loss: Loss
 ) -> RowSample:
     matrix, basis, loss = lax.stop_gradient((matrix, basis, loss))
-    directions = probes(key, len(basis), basis.dtype)
+    directions = probes(key, basis.T, PROBES)
     if basis.size:
         largest = jnp.abs(basis).max(0)
         unit = jnp.nan_to_num(basis / jnp.where(largest == 0, 1, largest))

@@ -10,7 +10,8 @@ from jax import lax
 
 from sketchjax.linalg.blocking import block_length
 from sketchjax.linalg.dense import dot
-from sketchjax.linalg.loops import assemble, fold, rows_at, unset
+from sketchjax.linalg.indexing import rows_at
+from sketchjax.linalg.loops import assemble, fold, unset
 from sketchjax.linalg.multilinear import multilinear
 from sketchjax.sketches.base import checked_pytree, position_dtype
 from sketchjax.sketches.generated import Generated

@@ -11,6 +11,7 @@ import numpy as np
 from sketchjax.inputs import Matrix, as_key, as_size
 from sketchjax.linalg.dense import Dense, dot, transposed_dot
 from sketchjax.lowrank import arguments, power
+from sketchjax.lowrank.results import coordinates, describe, new_rows
 from sketchjax.lowrank.svd import DEFAULT_TOL, MAX_PASSES, SVD
 from sketchjax.lowrank.tall import orthonormal
 from sketchjax.lowrank.triplets import stable_signs
@@ -48,11 +49,11 @@ class RightSVD(HasStatus):
     def transform(self, A: Any) -> jax.Array:
         """The coordinates (A − center) @ Vt.T of rows."""
         with host_precision(self.Vt) as to_caller:
-            matrix = arguments.new_rows(A, self.Vt.shape[1], self.Vt.dtype)
-            return to_caller(arguments.coordinates(matrix, self.center, self.Vt.T))
+            matrix = new_rows(A, self.Vt.shape[1], self.Vt.dtype)
+            return to_caller(coordinates(matrix, self.center, self.Vt.T))
 
     def __repr__(self) -> str:
-        return arguments.describe(self, self.Vt.shape, s=self.s, passes=self.passes)
+        return describe(self, self.Vt.shape, s=self.s, passes=self.passes)
 
 
 class _Sums(NamedTuple):

@@ -10,12 +10,12 @@ from jax import lax
 
 from sketchjax.linalg.batched import solve_many
 from sketchjax.linalg.dense import Dense, dot, transposed_dot
-from sketchjax.linalg.sparse import Sparse
 from sketchjax.lowrank.descent import Move, Residuals
 from sketchjax.lowrank.goal import Goal
-from sketchjax.lowrank.tall import gaussian, orthonormal
+from sketchjax.lowrank.tall import orthonormal
 from sketchjax.lowrank.view import View
-from sketchjax.tracing import pytree, when
+from sketchjax.sketches.noise import probes
+from sketchjax.tracing import pytree
 
 _PROBES = 4
 
@@ -32,24 +32,8 @@ def safe_sqrt(x: jax.Array) -> jax.Array:
     return jnp.where(x <= 0, 0, jnp.sqrt(jnp.where(x <= 0, 1, x)))
 
 
-def _stored_squares(matrix: Sparse) -> jax.Array:
-    """The squared lengths of the rows, after adding up entries that share a position."""
-    rows, columns, count = matrix.rows, matrix.columns, len(matrix.values)
-
-    def leaders(order: jax.Array) -> jax.Array:
-        r, c, order = lax.sort((rows, columns, order), num_keys=2)
-        new = (r != jnp.roll(r, 1)) | (c != jnp.roll(c, 1))
-        first = lax.cummax(jnp.where(new, jnp.arange(count, dtype=jnp.int32), 0))
-        return order.at[order].set(order[first])
-
-    rising = (rows[1:] > rows[:-1]) | (rows[1:] == rows[:-1]) & (columns[1:] > columns[:-1])
-    leader = when(~rising.all(), leaders, jnp.arange(count, dtype=jnp.int32))
-    merged = jax.ops.segment_sum(matrix.values, leader, count)
-    return jax.ops.segment_sum(merged**2, rows, matrix.shape[0])
-
-
 @pytree
-class Rows:
+class Points:
     """Weighted points. `beyond` is each one's squared distance to the space they are given in."""
 
     view: View
@@ -58,11 +42,11 @@ class Rows:
     stored: jax.Array | None = None  # for sparse rows, their squared lengths
 
     @classmethod
-    def of(cls, view: View, weights: jax.Array | None = None) -> "Rows":
+    def of(cls, view: View, weights: jax.Array | None = None) -> "Points":
         if isinstance(view.matrix, Dense):
             return cls(view, weights)
         scaled = view.matrix.with_values(view.matrix.values / view.unit)
-        return cls(view, weights, stored=_stored_squares(scaled))
+        return cls(view, weights, stored=scaled.squared_row_lengths())
 
     def _shifted(self, offset: jax.Array | None) -> View:
         view = self.view
@@ -89,9 +73,9 @@ class Rows:
         if self.stored is None:
             Y = view.times(V)
             return Y, _squares(view, Y, dual) + self.beyond
-        probes = gaussian(jax.random.key(0), len(V), _PROBES, V.dtype)
-        probes -= dot(dual, transposed_dot(V, probes))
-        Y, probed = jnp.split(view.times(jnp.concatenate([V, probes], 1)), [V.shape[1]], 1)
+        across = probes(jax.random.key(0), V.T, _PROBES)
+        across -= dot(dual, transposed_dot(V, across))
+        Y, probed = jnp.split(view.times(jnp.concatenate([V, across], 1)), [V.shape[1]], 1)
         inside = Y if basis_is_orthonormal else dot(Y, transposed_dot(dual, dual))
         lengths = self.squared_lengths(flat.offset)
         squares = lengths - (Y * inside).sum(1)

@@ -1,0 +1,61 @@
+"""From a caller's matrix and options to weighted points in safe units."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from sketchjax.inputs import Matrix
+from sketchjax.linalg.dense import Dense, dot
+from sketchjax.losses import L0
+from sketchjax.lowrank.goal import Goal, Options
+from sketchjax.lowrank.points import Points, safe_sqrt
+from sketchjax.lowrank.view import View, unit_near
+from sketchjax.sketches import uniform_sample
+from sketchjax.sketches.row_sample import draw
+
+
+def checked_options(loss: Any, scale: Any, tol: Any, max_steps: Any, matrix: Matrix) -> Options:
+    if isinstance(loss, L0):
+        raise ValueError("L0 counts entries; use robust_low_rank, or Tukey() for outlying rows")
+    return Options.checked(loss, scale, tol, max_steps, matrix.dtype)
+
+
+def unit_of(matrix: Matrix) -> tuple[jax.Array, jax.Array]:
+    """A unit in which squared lengths are in range, and whether the matrix is finite."""
+    sizes = jnp.abs(lax.stop_gradient(matrix.values))
+    mean = (sizes * 2.0**-12).sum(-1).sum() / max(sizes.size, 1) * 2.0**12
+    return unit_near(mean), jnp.isfinite(mean)
+
+
+def medoid(key: jax.Array, view: View) -> jax.Array:
+    """A central row: of a few random ones, the nearest to the others."""
+    indices = uniform_sample(key, min(view.shape[0], 48), view.shape[0]).indices
+    rows = view.matrix.take(indices)
+    moved = lax.stop_gradient(rows - rows[0]) / view.unit
+    gram = dot(moved, moved.T)
+    squares = jnp.diagonal(gram) + jnp.diagonal(gram)[:, None] - 2 * gram
+    return rows[jnp.argmin(safe_sqrt(squares).sum(1))]
+
+
+def prepared(view: View, options: Options) -> tuple[Points, Goal, jax.Array]:
+    """The rows, the goal in their units, and their lengths."""
+    rows = Points.of(view)
+    lengths = safe_sqrt(lax.stop_gradient(rows).squared_lengths())
+    logs = jnp.log(jnp.where(lengths > 0, lengths, 1))
+    typical = jnp.exp(logs.sum() / jnp.maximum((lengths > 0).sum(), 1).astype(logs.dtype))
+    offset = 0.0 if view.center is None else jnp.linalg.norm(view.center / view.unit)
+    rounding, kinked_tol = (1e-3, 1e-3) if view.dtype == jnp.float32 else (1e-5, 0.0)
+    return rows, Goal.of(options, view.unit, typical, rounding, kinked_tol, offset), lengths
+
+
+def sampled(key: jax.Array, rows: Points, goal: Goal, lengths: jax.Array, count: int) -> Points:
+    """`count` of the rows, half at random and half by the loss of their length."""
+    if count >= len(lengths):
+        return dataclasses.replace(rows, weights=jnp.ones_like(lengths))
+    costs = goal.cost(lengths + goal.resolution, goal.level(goal.typical, lengths.max()))
+    sample = draw(key, count, costs / costs.mean() + 1)
+    beyond = jnp.broadcast_to(rows.beyond, lengths.shape)[sample.indices]
+    return Points(View(Dense(rows.view.take(sample.indices))), sample.weights, beyond)
