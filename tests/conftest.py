@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -28,3 +29,11 @@ def quick_compilation(request):
     """Most tests are small, so compiling them well takes longer than running them badly."""
     optimised = request.node.get_closest_marker("optimised") is not None
     jax.config.update("jax_disable_most_optimizations", not optimised)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def release_programs():
+    """Linux allows a process 65,530 memory maps, and a compiled solver takes about a thousand."""
+    yield
+    jax.clear_caches()
+    gc.collect()
