@@ -22,9 +22,9 @@ def add_at(total: jax.Array, indices: tuple[jax.Array, ...], values: jax.Array) 
     return total.at[indices].add(values, **_UNCHECKED)
 
 
-def rows_at(array: jax.Array, offset: Any, length: int) -> jax.Array:
+def rows_at(array: jax.Array, offset: Any, length: int, axis: int = 0) -> jax.Array:
     """`length` rows from `offset`, which may be traced."""
-    return lax.dynamic_slice_in_dim(array, offset, length, allow_negative_indices=False)
+    return lax.dynamic_slice_in_dim(array, offset, length, axis, allow_negative_indices=False)
 
 
 def along_rows(vector: jax.Array, like: jax.Array) -> jax.Array:

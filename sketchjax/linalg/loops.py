@@ -37,11 +37,6 @@ def fold(step: Callable[[T, jax.Array, jax.Array], T], state: T, count: int, len
     return lax.fori_loop(index(0), index(-(-count // length)), visit, state)
 
 
-def fresh_rows(array: jax.Array, offset: jax.Array, fresh: jax.Array) -> jax.Array:
-    """A block of `fold`, with zeros for the rows that were seen before."""
-    return jnp.where(along_rows(fresh, array), rows_at(array, offset, len(fresh)), 0)
-
-
 def assemble(make: Callable[[jax.Array], jax.Array], count: int, length: int) -> jax.Array:
     """An array of `count` rows, of which `make(offset)` gives the `length` from `offset` on."""
     if length >= count:
@@ -68,18 +63,21 @@ def accumulate(
     length: int,
     context: Any,
     array: jax.Array,
+    axis: int = 0,
 ) -> jax.Array:
     """From zeros, `total = step(context, total, block, offset)` over blocks of `length` rows.
 
     `step` must add something linear in the block. Derivatives run block by block too. Traced values
-    reach `step` through `context` alone, and count as constants.
+    reach `step` through `context` alone, and count as constants. The rows lie along `axis` of
+    `array`, and along the first axis of each block.
     """
-    count, trailing = len(array), array.shape[1:]
+    count, trailing = array.shape[axis], array.shape[:axis] + array.shape[axis + 1 :]
     length = min(length, count)
 
     def forward(context: Any, array: jax.Array) -> jax.Array:
         def add(total: jax.Array, offset: jax.Array, fresh: jax.Array) -> jax.Array:
-            return step(context, total, fresh_rows(array, offset, fresh), offset)
+            block = jnp.moveaxis(rows_at(array, offset, length, axis), axis, 0)
+            return step(context, total, jnp.where(along_rows(fresh, block), block, 0), offset)
 
         return fold(add, jnp.zeros_like(array, shape=shape), count, length)
 
@@ -89,6 +87,6 @@ def accumulate(
             block = jnp.zeros_like(cotangent, shape=(length, *trailing))
             return jax.vjp(lambda b: step(context, empty, b, offset), block)[1](cotangent)[0]
 
-        return assemble(rows, count, length)
+        return jnp.moveaxis(assemble(rows, count, length), 0, axis)
 
     return multilinear((forward, backward), context, array)

@@ -1,5 +1,7 @@
 """Checks of the arguments that every low-rank call shares."""
 
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -8,19 +10,22 @@ import numpy as np
 
 from sketchjax.inputs import Matrix, as_matrix, as_size, numeric
 from sketchjax.losses import Loss
+from sketchjax.precision import host_precision
 from sketchjax.tracing import is_traced
 
 T = TypeVar("T")
 
 
-def matrix_and_rank(A: Any, rank: Any) -> tuple[Matrix, int]:
-    """A as a `Matrix`, and a rank that its shape allows."""
-    matrix, rank = as_matrix(A), as_size(rank, "rank")
-    if rank > min(matrix.shape):
-        raise ValueError(
-            f"rank must be at most {min(matrix.shape)} for A of shape {matrix.shape}, got {rank}"
-        )
-    return matrix, rank
+@contextlib.contextmanager
+def matrix_and_rank(A: Any, rank: Any) -> Iterator[tuple[Matrix, int, Callable[[T], T]]]:
+    """A as a `Matrix`, a rank that its shape allows, and `host_precision`'s way back."""
+    A, rank = numeric(A, "A"), as_size(rank, "rank")
+    with host_precision(A) as to_caller:
+        matrix = as_matrix(A)
+        if rank > min(A.shape):
+            limit = f"at most {min(A.shape)} for A of shape {A.shape}"
+            raise ValueError(f"rank must be {limit}, got {rank}")
+        yield matrix, rank, to_caller
 
 
 def as_flag(value: Any, name: str) -> bool:

@@ -1,6 +1,5 @@
 """A few columns of a matrix that fit all the others under an entrywise loss."""
 
-import functools
 from typing import Any
 
 import jax
@@ -8,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from sketchjax.inputs import Matrix, as_key, as_size
+from sketchjax.linalg.programs import jit_on_any_mesh
 from sketchjax.losses import L0, L1, Loss
 from sketchjax.lowrank import arguments, column_search, descent, entry_setup
 from sketchjax.lowrank.entries import Entries
@@ -62,18 +62,19 @@ def select_columns(
       scale: s. None makes it median|residual|/0.67449, and columns are then compared by L1.
       tol, max_steps, throw: as in `robust_low_rank`.
     """
-    key, (matrix, rank) = as_key(key), arguments.matrix_and_rank(A, rank)
-    d = matrix.shape[1]
-    size = column_search.default_size(d, rank) if size is None else as_size(size, "size", rank)
-    if size > d:
-        raise ValueError(f"size must be at most the {d} columns of A, got {size}")
-    options = Options.checked(loss, scale, tol, max_steps, matrix.dtype)
-    result = _select_columns(key, matrix, options, rank, size)
-    report(result.status_code, "select_columns", throw=throw)
-    return result
+    key = as_key(key)
+    with arguments.matrix_and_rank(A, rank) as (matrix, rank, to_caller):
+        d = matrix.shape[1]
+        size = column_search.default_size(d, rank) if size is None else as_size(size, "size", rank)
+        if size > d:
+            raise ValueError(f"size must be at most the {d} columns of A, got {size}")
+        options = Options.checked(loss, scale, tol, max_steps, matrix.dtype)
+        result = _select_columns(key, matrix, options, rank, size)
+        report(result.status_code, "select_columns", throw=throw)
+        return to_caller(result)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
+@jit_on_any_mesh(3, 4)
 def _select_columns(
     key: jax.Array, matrix: Matrix, options: Options, rank: int, size: int
 ) -> Columns:

@@ -1,6 +1,5 @@
 """Clarkson and Woodruff's weak coreset: a few rows whose span holds a near-optimal subspace."""
 
-import functools
 from typing import Any
 
 import jax
@@ -8,9 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from sketchjax.inputs import Matrix, as_key, as_size
+from sketchjax.linalg.programs import jit_on_any_mesh
 from sketchjax.losses import L1, Loss
 from sketchjax.lowrank import arguments, point_setup
-from sketchjax.lowrank.failure import gated, nan_if_failed, status_of
+from sketchjax.lowrank.failure import gated, nan_if_failed
 from sketchjax.lowrank.frobenius import default_sketch
 from sketchjax.lowrank.goal import Goal, Options
 from sketchjax.lowrank.points import Flat, Points, safe_sqrt
@@ -19,7 +19,7 @@ from sketchjax.lowrank.triplets import small_svd
 from sketchjax.lowrank.view import View, unit_near
 from sketchjax.sketches.leverage import lewis_step
 from sketchjax.sketches.row_sample import draw
-from sketchjax.status import Status, report
+from sketchjax.status import report
 
 _DEFAULT_LOSS = L1()
 _LEWIS_ROUNDS = 3
@@ -42,24 +42,24 @@ def weak_coreset(
     at most d. Clarkson and Woodruff prove the ratio 1 + ε for sizes polynomial in rank/ε, far above
     this default. Bad values raise, or give NaN inside transformations and with `throw=False`.
     """
-    key, (matrix, rank) = as_key(key), arguments.matrix_and_rank(A, rank)
-    d = matrix.shape[1]
-    size = default_size(rank, d) if size is None else as_size(size, "size", rank)
-    if size > d:
-        raise ValueError(f"size must be at most the {d} columns of A, got {size}")
-    span, code = _weak_coreset(
-        key, matrix, point_setup.checked_options(loss, scale, None, None, matrix), rank, size
-    )
-    report(code, "weak_coreset", throw=throw)
-    return span
+    key = as_key(key)
+    with arguments.matrix_and_rank(A, rank) as (matrix, rank, to_caller):
+        d = matrix.shape[1]
+        size = default_size(rank, d) if size is None else as_size(size, "size", rank)
+        if size > d:
+            raise ValueError(f"size must be at most the {d} columns of A, got {size}")
+        span, code = _weak_coreset(
+            key, matrix, point_setup.checked_options(loss, scale, None, None, matrix), rank, size
+        )
+        report(code, "weak_coreset", throw=throw, explain=lambda: point_setup.explain(code, matrix))
+        return to_caller(span)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
+@jit_on_any_mesh(3, 4)
 def _weak_coreset(
     key: jax.Array, matrix: Matrix, options: Options, rank: int, size: int
 ) -> tuple[jax.Array, jax.Array]:
-    unit, finite = point_setup.unit_of(matrix)
-    code = status_of(options.invalid(), (~finite, Status.NONFINITE))
+    unit, code = point_setup.screened(matrix, options)
     matrix = gated(code == 0, matrix)
     rows, goal, _ = point_setup.prepared(View(matrix, None, unit), options)
     return nan_if_failed(code, moving_span(coreset_rows(key, rows, goal, rank, size))[0]), code

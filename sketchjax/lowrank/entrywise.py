@@ -1,15 +1,15 @@
 """Low-rank approximation that corrupt entries cannot pull far: min Σ M(Aᵢⱼ − Bᵢⱼ)."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sketchjax.inputs import Matrix, as_key
+from sketchjax.inputs import Matrix, as_key, column_names
 from sketchjax.linalg.dense import dot, transposed_dot
+from sketchjax.linalg.programs import jit_on_any_mesh
 from sketchjax.losses import L0, L1, Loss, Lp
 from sketchjax.lowrank import (
     arguments,
@@ -25,11 +25,12 @@ from sketchjax.lowrank.factors import Factorisation, Factors, balanced, fit_rows
 from sketchjax.lowrank.failure import gated, nan_if_failed
 from sketchjax.lowrank.goal import Goal, Options, spread_of
 from sketchjax.lowrank.portfolio import best_local_optimum
-from sketchjax.lowrank.results import describe, new_rows
+from sketchjax.lowrank.results import Names, describe, on_new_rows
 from sketchjax.lowrank.stable_start import sketched_factors
 from sketchjax.lowrank.triplets import small_svd, spanning, stable_signs
+from sketchjax.precision import host_precision
 from sketchjax.status import HasStatus, Status, report
-from sketchjax.tracing import is_traced, pytree, select
+from sketchjax.tracing import is_traced, pytree, select, static
 
 _DEFAULT_LOSS = L1()
 _METHODS = ("sketch", "columns", "enumerate")
@@ -62,25 +63,29 @@ class LowRank(HasStatus):
     steps: jax.Array
     status_code: jax.Array
     _rule: _Rule
+    names: Names = static(default=None)
 
     def reconstruct(self) -> jax.Array:
         """The approximation, as a dense n×d array."""
-        return dot(self.left, self.right)
+        with host_precision(self.right) as to_caller:
+            return to_caller(dot(self.left, self.right))
 
     def transform(self, A: Any, weights: Any = None) -> jax.Array:
         """The left factor of new rows: each one's robust regression on the rows of `right`.
 
         A row that holds NaN or infinity at a positive weight gets NaN.
         """
-        return _transform(self._entries(A, weights), self.right, self._rule)
+        return self._on_entries(lambda new: _transform(new, self.right, self._rule), A, weights)
 
     def outliers(self, A: Any, weights: Any = None) -> jax.Array:
         """A dense mask of the entries that `transform` misses by more than `threshold`."""
-        return _outliers(self._entries(A, weights), self)
+        return self._on_entries(lambda new: _outliers(new, self), A, weights)
 
-    def _entries(self, A: Any, weights: Any) -> Entries:
-        matrix = new_rows(A, self.right.shape[-1], self.right.dtype)
-        return Entries(matrix, entry_setup.as_weights(weights, matrix), self._rule.unit)
+    def _on_entries(self, compute: Any, A: Any, weights: Any) -> jax.Array:
+        def weighted(rows: Matrix) -> jax.Array:
+            return compute(Entries(rows, entry_setup.as_weights(weights, rows), self._rule.unit))
+
+        return on_new_rows(weighted, A, self.right, self.names)
 
     def __repr__(self) -> str:
         shape = self.left.shape[:-1] + self.right.shape[-1:]
@@ -127,28 +132,31 @@ def robust_low_rank(
     >>> round(float(robust_low_rank(jax.random.key(0), A, 1).reconstruct()[1, 2]), 3)
     12.0
     """
-    key, (matrix, rank) = as_key(key), arguments.matrix_and_rank(A, rank)
-    entries = Entries(matrix, entry_setup.as_weights(weights, matrix))
-    options = Options.checked(loss, scale, tol, max_steps, matrix.dtype)
-    refine, start = arguments.as_flag(refine, "refine"), None
-    if init is None:
-        method = _checked_method(method, loss, refine, matrix, rank)
-    else:
-        init = arguments.earlier_result(init, LowRank, "robust_low_rank")
-        if method is not None or not refine:
-            raise ValueError("init is a start for refinement; omit method, and keep refine=True")
-        if (init.left.shape, init.right.shape) != (
-            (matrix.shape[0], rank),
-            (rank, matrix.shape[1]),
-        ):
-            raise ValueError(
-                f"init has factors of shapes {init.left.shape} and {init.right.shape}, "
-                f"which do not suit rank {rank} and A of shape {matrix.shape}"
-            )
-        start = Factors(init.right.T, init.left)
-    result = _robust_low_rank(key, entries, options, start, rank, method, refine)
-    report(result.status_code, "robust_low_rank", throw=throw)
-    return result
+    key = as_key(key)
+    with arguments.matrix_and_rank(A, rank) as (matrix, rank, to_caller):
+        entries = Entries(matrix, entry_setup.as_weights(weights, matrix))
+        options = Options.checked(loss, scale, tol, max_steps, matrix.dtype)
+        refine, start = arguments.as_flag(refine, "refine"), None
+        if init is None:
+            method = _checked_method(method, loss, refine, matrix, rank)
+        else:
+            init = arguments.earlier_result(init, LowRank, "robust_low_rank")
+            if method is not None or not refine:
+                raise ValueError(
+                    "init is a start for refinement; omit method, and keep refine=True"
+                )
+            if (init.left.shape, init.right.shape) != (
+                (matrix.shape[0], rank),
+                (rank, matrix.shape[1]),
+            ):
+                raise ValueError(
+                    f"init has factors of shapes {init.left.shape} and {init.right.shape}, "
+                    f"which do not suit rank {rank} and A of shape {matrix.shape}"
+                )
+            start = Factors(init.right.T, init.left)
+        result = _robust_low_rank(key, entries, options, start, rank, method, refine)
+        report(result.status_code, "robust_low_rank", throw=throw)
+        return to_caller(dataclasses.replace(result, names=column_names(A)))
 
 
 def _checked_method(method: Any, loss: Loss, refine: bool, matrix: Matrix, rank: int) -> str | None:
@@ -203,7 +211,7 @@ def _named_start(
     return found._replace(point=_swapped(found.point, method == "columns"))
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+@jit_on_any_mesh(4, 5, 6)
 def _robust_low_rank(
     key: jax.Array,
     entries: Entries,
@@ -269,7 +277,7 @@ def _principal(point: Factors, like: jax.Array | None) -> tuple[jax.Array, jax.A
     return dot(left, turn), dot(basis, turn).T
 
 
-@jax.jit
+@jit_on_any_mesh()
 def _transform(entries: Entries, right: jax.Array, rule: _Rule) -> jax.Array:
     fixed, basis, (goal, level) = lax.stop_gradient((entries, right.T, (rule.goal, rule.level)))
     finite = fixed.fold(lambda block: (None, jnp.isfinite(block.values).all(1, keepdims=True)))[1]
@@ -285,7 +293,7 @@ def _transform(entries: Entries, right: jax.Array, rule: _Rule) -> jax.Array:
     return jnp.where(finite, point.left * rule.unit, jnp.nan)
 
 
-@jax.jit
+@jit_on_any_mesh()
 def _outliers(entries: Entries, fit: LowRank) -> jax.Array:
     entries, fit = lax.stop_gradient((entries, fit))
     rule = fit._rule

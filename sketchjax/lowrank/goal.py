@@ -64,12 +64,14 @@ class Options(NamedTuple):
 class Goal:
     """A loss in the solver's units. `scale` is None where it is estimated or not needed.
 
-    `typical` is the usual size of the data, and residuals under `resolution` are rounding errors.
+    `typical` is the usual size of the data, and `offset` that of what was subtracted from it.
+    Residuals under `resolution` are rounding errors.
     """
 
     loss: Loss
     scale: jax.Array | None
     typical: jax.Array
+    offset: jax.Array
     resolution: jax.Array
     tol: jax.Array
     max_steps: jax.Array
@@ -99,6 +101,7 @@ class Goal:
             loss,
             None if scale is None else scale / unit,
             typical,
+            jnp.asarray(offset, typical.dtype),
             8 * eps * (typical + offset),
             lax.stop_gradient(jnp.asarray(tol, typical.dtype)),
             jnp.asarray(options.max_steps, jnp.int32),

@@ -5,16 +5,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from sketchjax.inputs import Matrix
 from sketchjax.linalg.dense import Dense, dot
 from sketchjax.losses import L0
+from sketchjax.lowrank.failure import status_of
 from sketchjax.lowrank.goal import Goal, Options
 from sketchjax.lowrank.points import Points, safe_sqrt
 from sketchjax.lowrank.view import View, unit_near
 from sketchjax.sketches import uniform_sample
 from sketchjax.sketches.row_sample import draw
+from sketchjax.status import Status
 
 
 def checked_options(loss: Any, scale: Any, tol: Any, max_steps: Any, matrix: Matrix) -> Options:
@@ -23,11 +26,27 @@ def checked_options(loss: Any, scale: Any, tol: Any, max_steps: Any, matrix: Mat
     return Options.checked(loss, scale, tol, max_steps, matrix.dtype)
 
 
-def unit_of(matrix: Matrix) -> tuple[jax.Array, jax.Array]:
-    """A unit in which squared lengths are in range, and whether the matrix is finite."""
-    sizes = jnp.abs(lax.stop_gradient(matrix.values))
-    mean = (sizes * 2.0**-12).sum(-1).sum() / max(sizes.size, 1) * 2.0**12
-    return unit_near(mean), jnp.isfinite(mean)
+def screened(matrix: Matrix, options: Options) -> tuple[jax.Array, jax.Array]:
+    """A unit in which squared lengths are in range, and the status of the input."""
+    values = lax.stop_gradient(matrix.values)
+    sizes = (jnp.abs(values) * 2.0**-12).sum(tuple(range(1, values.ndim)))
+    mean = sizes.sum() / max(values.size, 1) * 2.0**12
+    sound = jnp.isfinite(mean)
+    if not options.loss.scale_free:
+        # Beside a huge row, the others' squares would vanish and pass for an exact fit.
+        floor = sizes.max(initial=0) * jnp.finfo(sizes.dtype).tiny ** 0.5
+        sound &= 2 * (sizes >= floor).sum() >= (sizes > 0).sum()
+    return unit_near(mean), status_of(options.invalid(), (~sound, Status.NONFINITE))
+
+
+def explain(status_code: jax.Array, matrix: Matrix) -> str | None:
+    """Why `screened` refused a finite matrix."""
+    if int(status_code) != Status.NONFINITE or not np.isfinite(matrix.values).all():
+        return None
+    return (
+        f"the squares of A's rows are out of range for {matrix.dtype}; its largest entry is "
+        f"{np.abs(matrix.values).max():.3g}. Remove fill values, or use float64"
+    )
 
 
 def medoid(key: jax.Array, view: View) -> jax.Array:
@@ -40,13 +59,22 @@ def medoid(key: jax.Array, view: View) -> jax.Array:
     return rows[jnp.argmin(safe_sqrt(squares).sum(1))]
 
 
+def _varies(view: View) -> jax.Array | bool:
+    """Which columns may carry rounding errors of the size of the centre. Constant ones do not."""
+    if not isinstance(view.matrix, Dense):
+        return True
+    return (view.matrix.values[:: max(view.shape[0] // 256, 1)] != view.center).any(0)
+
+
 def prepared(view: View, options: Options) -> tuple[Points, Goal, jax.Array]:
     """The rows, the goal in their units, and their lengths."""
     rows = Points.of(view)
     lengths = safe_sqrt(lax.stop_gradient(rows).squared_lengths())
     logs = jnp.log(jnp.where(lengths > 0, lengths, 1))
     typical = jnp.exp(logs.sum() / jnp.maximum((lengths > 0).sum(), 1).astype(logs.dtype))
-    offset = 0.0 if view.center is None else jnp.linalg.norm(view.center / view.unit)
+    offset = (
+        0.0 if view.center is None else jnp.linalg.norm(view.center * _varies(view) / view.unit)
+    )
     rounding, kinked_tol = (1e-3, 1e-3) if view.dtype == jnp.float32 else (1e-5, 0.0)
     return rows, Goal.of(options, view.unit, typical, rounding, kinked_tol, offset), lengths
 

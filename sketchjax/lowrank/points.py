@@ -111,7 +111,7 @@ class Points:
         gain = (step * _packed(force)).sum()
         size = jnp.trace(gram[: point.basis.shape[1]])
         if view.center is not None:
-            size += gram[-1, -1] * ((view.center / view.unit) ** 2).sum()
+            size += gram[-1, -1] * goal.offset**2
         cost = jnp.zeros_like(gain)
         if goal.may_be_steep:
             cost = self._weighted(goal.cost(distances, level)).sum()

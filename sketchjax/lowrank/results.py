@@ -1,15 +1,21 @@
 """What the low-rank results share: they take new rows, and print as one line."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sketchjax.inputs import Matrix, as_matrix
+from sketchjax.inputs import Matrix, as_matrix, column_names, compute_dtype, numeric
 from sketchjax.lowrank.failure import gated
 from sketchjax.lowrank.view import View
+from sketchjax.precision import host_precision
 from sketchjax.tracing import is_traced
+
+T = TypeVar("T")
+#: The column labels of the data frame that was fitted.
+Names = tuple[str, ...] | None
 
 
 def new_rows(A: Any, width: int, dtype: np.dtype) -> Matrix:
@@ -18,6 +24,20 @@ def new_rows(A: Any, width: int, dtype: np.dtype) -> Matrix:
     if matrix.shape[1] != width:
         raise ValueError(f"A has {matrix.shape[1]} columns, but the fit has {width}")
     return matrix
+
+
+def on_new_rows(compute: Callable[[Matrix], T], A: Any, axes: Any, names: Names) -> T:
+    """`compute` of some rows or of one, in the precision of a fit with these rank×d `axes`."""
+    if axes.ndim != 2:
+        raise ValueError("this result holds a batch of fits; use it under jax.vmap")
+    for given, name in zip(column_names(A) or (), names or (), strict=False):
+        if given != name:
+            raise ValueError(f"A has the column {given!r} where the fit has {name!r}")
+    A = numeric(A, "A")
+    if A.shape == axes.shape[1:]:
+        return jax.tree.map(lambda part: part[0], on_new_rows(compute, A[None], axes, None))
+    with host_precision(axes) as to_caller:
+        return to_caller(compute(new_rows(A, axes.shape[1], compute_dtype(axes))))
 
 
 @jax.jit
@@ -32,7 +52,7 @@ def describe(result: Any, shape: tuple[int, ...], **fields: Any) -> str:
     parts = [" × ".join(map(str, shape))]
     with np.printoptions(precision=4, threshold=8, edgeitems=3):
         for name, value in fields.items():
-            if isinstance(value, jax.Array) and not is_traced(value):
+            if isinstance(value, jax.Array | np.ndarray | np.generic) and not is_traced(value):
                 value = np.asarray(value)
                 value = f"{value:.6g}" if value.ndim == 0 else value
             parts.append(f"{name}={value}")

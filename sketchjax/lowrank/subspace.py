@@ -1,5 +1,6 @@
 """Subspaces that outlying rows cannot pull far: min Σ M(distance of row i)."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -7,21 +8,22 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sketchjax.inputs import Matrix, as_key
+from sketchjax.inputs import Matrix, as_key, column_names
 from sketchjax.linalg.dense import dot, transposed_dot
+from sketchjax.linalg.programs import jit_on_any_mesh
 from sketchjax.linalg.selection import weighted_median
 from sketchjax.losses import L1, Loss
 from sketchjax.lowrank import arguments, descent, point_setup, search, stationary
 from sketchjax.lowrank.coreset import coreset_rows, default_size, moving_span
-from sketchjax.lowrank.failure import gated, nan_if_failed, status_of
+from sketchjax.lowrank.failure import gated, nan_if_failed
 from sketchjax.lowrank.goal import Goal, Options
 from sketchjax.lowrank.points import Flat, Points, safe_sqrt
-from sketchjax.lowrank.results import coordinates, describe, new_rows
+from sketchjax.lowrank.results import Names, coordinates, describe, on_new_rows
 from sketchjax.lowrank.tall import orthonormal
 from sketchjax.lowrank.triplets import small_svd, spanning, stable_signs
 from sketchjax.lowrank.view import View, unit_near
 from sketchjax.status import HasStatus, Status, report
-from sketchjax.tracing import pytree
+from sketchjax.tracing import pytree, static
 
 _DEFAULT_LOSS = L1()
 _OUTLIER_DEVIATIONS = 3.5 / 0.6745
@@ -43,21 +45,24 @@ class Subspace(HasStatus):
     threshold: jax.Array
     steps: jax.Array
     status_code: jax.Array
+    names: Names = static(default=None)
 
     def transform(self, A: Any) -> jax.Array:
         """The coordinates (A − center) @ basis of new rows."""
-        return coordinates(self._rows(A), self.center, self.basis)
+        return self._on_rows(coordinates, A)
 
     def distance(self, A: Any) -> jax.Array:
         """The distance of each new row to the subspace."""
-        return _distances(self._rows(A), self.center, self.basis, self.threshold)[0]
+        return self._on_rows(_distances, A, self.threshold)[0]
 
     def outliers(self, A: Any) -> jax.Array:
         """Which rows of A are further from the subspace than `threshold`, or hold NaN."""
-        return _distances(self._rows(A), self.center, self.basis, self.threshold)[1]
+        return self._on_rows(_distances, A, self.threshold)[1]
 
-    def _rows(self, A: Any) -> Matrix:
-        return new_rows(A, self.basis.shape[-2], self.basis.dtype)
+    def _on_rows(self, compute: Any, A: Any, *rest: jax.Array) -> Any:
+        return on_new_rows(
+            lambda rows: compute(rows, self.center, self.basis, *rest), A, self.basis.T, self.names
+        )
 
     def __repr__(self) -> str:
         shape = self.distances.shape + self.center.shape[-1:]
@@ -101,29 +106,31 @@ def robust_subspace(
     >>> fit.outliers(A).tolist()
     [False, False, False, True]
     """
-    key, (matrix, rank) = as_key(key), arguments.matrix_and_rank(A, rank)
-    options = point_setup.checked_options(loss, scale, tol, max_steps, matrix)
-    center, refine = arguments.as_flag(center, "center"), arguments.as_flag(refine, "refine")
-    start = None
-    if init is not None:
-        init = arguments.earlier_result(init, Subspace, "robust_subspace")
-        if init.basis.shape != (matrix.shape[1], rank):
-            raise ValueError(
-                f"init.basis has shape {init.basis.shape}, not {(matrix.shape[1], rank)}"
-            )
-        if not refine:
-            raise ValueError("init is a start for refinement, so it needs refine=True")
-        start = init.basis, init.center
-    result = _robust_subspace(key, matrix, options, start, rank, center, refine)
-    report(result.status_code, "robust_subspace", throw=throw)
-    return result
+    key = as_key(key)
+    with arguments.matrix_and_rank(A, rank) as (matrix, rank, to_caller):
+        options = point_setup.checked_options(loss, scale, tol, max_steps, matrix)
+        center, refine = arguments.as_flag(center, "center"), arguments.as_flag(refine, "refine")
+        start = None
+        if init is not None:
+            init = arguments.earlier_result(init, Subspace, "robust_subspace")
+            if init.basis.shape != (matrix.shape[1], rank):
+                raise ValueError(
+                    f"init.basis has shape {init.basis.shape}, not {(matrix.shape[1], rank)}"
+                )
+            if not refine:
+                raise ValueError("init is a start for refinement, so it needs refine=True")
+            start = init.basis, init.center
+        result = _robust_subspace(key, matrix, options, start, rank, center, refine)
+        explain = functools.partial(point_setup.explain, result.status_code, matrix)
+        report(result.status_code, "robust_subspace", throw=throw, explain=explain)
+        return to_caller(dataclasses.replace(result, names=column_names(A)))
 
 
 def _lifted(span: jax.Array, flat: Flat) -> Flat:
     return jax.tree.map(lambda part: dot(span, part), flat)
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+@jit_on_any_mesh(4, 5, 6)
 def _robust_subspace(
     key: jax.Array,
     matrix: Matrix,
@@ -135,8 +142,7 @@ def _robust_subspace(
 ) -> Subspace:
     n, d = matrix.shape
     pivot_key, sample_key, coreset_key, search_key = jax.random.split(key, 4)
-    unit, finite = point_setup.unit_of(matrix)
-    code = status_of(options.invalid(), (~finite, Status.NONFINITE))
+    unit, code = point_setup.screened(matrix, options)
     matrix, options = gated(code == 0, matrix), options.only_if(code == 0)
     pivot = point_setup.medoid(pivot_key, View(matrix, None, unit)) if center else None
     rows, goal, lengths = point_setup.prepared(View(matrix, pivot, unit), options)
@@ -208,12 +214,13 @@ def _threshold(distances: jax.Array, goal: Goal) -> jax.Array:
     return (median + _OUTLIER_DEVIATIONS * deviation) ** 1.5 + 64 * goal.resolution
 
 
-@jax.jit
+@jit_on_any_mesh()
 def _distances(
     matrix: Matrix, center: jax.Array, basis: jax.Array, threshold: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     unit = unit_near(threshold)
-    distances = (
-        safe_sqrt(Points.of(View(matrix, center, unit)).project(Flat(basis, None))[1]) * unit
-    )
-    return distances, ~(distances <= threshold)
+    Y, squares = Points.of(View(matrix, center, unit)).project(Flat(basis, None))
+    distances = safe_sqrt(squares) * unit
+    # New rows may be longer than the fit's, or in a lower precision.
+    size = jnp.abs(Y).sum(1) * unit
+    return distances, ~(distances <= jnp.maximum(threshold, 16 * jnp.finfo(Y.dtype).eps * size))

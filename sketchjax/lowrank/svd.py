@@ -1,6 +1,8 @@
 """The truncated singular value decomposition."""
 
+import dataclasses
 import functools
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,21 +10,23 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sketchjax.inputs import Matrix, as_key, as_size
+from sketchjax.inputs import Matrix, as_key, as_size, column_names
 from sketchjax.linalg.blocking import is_sharded
 from sketchjax.linalg.dense import Dense, dot
 from sketchjax.linalg.sharding import with_automatic_axes
 from sketchjax.lowrank import arguments, frobenius, power
 from sketchjax.lowrank.failure import nan_if_failed, status_of
-from sketchjax.lowrank.results import coordinates, describe, new_rows
+from sketchjax.lowrank.results import Names, coordinates, describe, on_new_rows
 from sketchjax.lowrank.triplets import Triplets, stable_signs
 from sketchjax.lowrank.view import View, column_means
+from sketchjax.precision import host_precision
 from sketchjax.sketches import Sketch
-from sketchjax.status import HasStatus, Status, report
-from sketchjax.tracing import pytree
+from sketchjax.status import ConvergenceWarning, HasStatus, Status, report
+from sketchjax.tracing import is_eager, pytree, static
 
 DEFAULT_TOL = 1e-3
 MAX_PASSES = 300
+_OUT_OF_PASSES = "stopped before converging; give tol with more passes, or loosen tol"
 
 
 @pytree
@@ -38,6 +42,7 @@ class SVD(HasStatus):
     center: jax.Array
     passes: jax.Array
     status_code: jax.Array
+    names: Names = static(default=None)
 
     def __iter__(self) -> Iterator[jax.Array]:
         return iter((self.U, self.s, self.Vt))
@@ -47,16 +52,20 @@ class SVD(HasStatus):
 
     def transform(self, A: Any) -> jax.Array:
         """The coordinates (A − center) @ Vt.T of new rows."""
-        matrix = new_rows(A, self.Vt.shape[-1], self.Vt.dtype)
-        return coordinates(matrix, self.center, self.Vt.T)
+        return on_new_rows(
+            lambda rows: coordinates(rows, self.center, self.Vt.T), A, self.Vt, self.names
+        )
 
     def reconstruct(self) -> jax.Array:
         """The approximation, as a dense n×d array."""
-        return dot(self.U * self.s[..., None, :], self.Vt) + self.center[..., None, :]
+        with host_precision(self.Vt) as to_caller:
+            product = dot(self.U * self.s[..., None, :], self.Vt)
+            return to_caller(product + self.center[..., None, :])
 
     def __repr__(self) -> str:
         shape = self.U.shape[:-1] + self.Vt.shape[-1:]
-        return describe(self, shape, rank=self.s.shape[-1], s=self.s, passes=self.passes)
+        line = describe(self, shape, rank=self.s.shape[-1], s=self.s, passes=self.passes)
+        return line.replace(str(Status.MAX_STEPS), _OUT_OF_PASSES)
 
 
 def svd(
@@ -95,19 +104,28 @@ def svd(
     >>> [round(float(value), 4) for value in s]
     [3.0, 2.0]
     """
-    key, (matrix, rank) = as_key(key), arguments.matrix_and_rank(A, rank)
-    passes = None if passes is None else as_size(passes, "passes")
-    if tol is not None and passes in (1, 2):
-        raise ValueError(f"passes={passes} does not iterate, so it cannot meet tol; omit one")
-    tol = arguments.as_positive(tol, "tol", matrix.dtype)
-    known = None if init is None else arguments.earlier_result(init, SVD, "svd").Vt
-    if known is not None and known.shape != (rank, matrix.shape[1]):
-        raise ValueError(f"init.Vt has shape {known.shape}, not {(rank, matrix.shape[1])}")
-    sketch = _as_sketch(key, sketch, matrix, rank, passes)
-    center = arguments.as_flag(center, "center")
-    result = _on_any_mesh(key, matrix, sketch, known, tol, rank, center, passes)
-    report(result.status_code, "svd", throw=throw)
-    return result
+    key = as_key(key)
+    with arguments.matrix_and_rank(A, rank) as (matrix, rank, to_caller):
+        passes = None if passes is None else as_size(passes, "passes")
+        if tol is not None and passes in (1, 2):
+            raise ValueError(f"passes={passes} does not iterate, so it cannot meet tol; omit one")
+        tol = arguments.as_positive(tol, "tol", matrix.dtype)
+        known = None if init is None else arguments.earlier_result(init, SVD, "svd").Vt
+        if known is not None and known.shape != (rank, matrix.shape[1]):
+            raise ValueError(f"init.Vt has shape {known.shape}, not {(rank, matrix.shape[1])}")
+        sketch = _as_sketch(key, sketch, matrix, rank, passes)
+        center = arguments.as_flag(center, "center")
+        result = _on_any_mesh(key, matrix, sketch, known, tol, rank, center, passes)
+        report_passes(result.status_code, "svd", throw=throw)
+        return to_caller(dataclasses.replace(result, names=column_names(A)))
+
+
+def report_passes(status_code: Any, caller: str, *, throw: bool) -> None:
+    """`report`, for a call whose limit is named `passes`."""
+    if is_eager() and int(status_code) == Status.MAX_STEPS:
+        warnings.warn(f"{caller}: {_OUT_OF_PASSES}", ConvergenceWarning, stacklevel=3)
+    else:
+        report(status_code, caller, throw=throw)
 
 
 def _sketch_rows(matrix: Matrix, n: int, rank: int, passes: int | None) -> int:

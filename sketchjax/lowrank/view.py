@@ -1,20 +1,29 @@
 """A matrix that is centred, rescaled or transposed without being copied."""
 
 import dataclasses
+import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from sketchjax.inputs import Matrix
+from sketchjax.linalg.blocking import block_length, is_sharded
 from sketchjax.linalg.dense import Dense, dot
+from sketchjax.linalg.indexing import rows_at
+from sketchjax.linalg.sweep import sweep
 from sketchjax.sketches import Sketch
+from sketchjax.sketches.hashed import Hashed
 from sketchjax.tracing import pytree, static
 
 
 @pytree
 class View:
-    """(matrix − center)/unit, or its transpose if `flipped`."""
+    """(matrix − center)/unit, or its transpose if `flipped`.
+
+    Dense blocks are centred before they are multiplied, so a large offset cancels no digits.
+    """
 
     matrix: Matrix
     center: jax.Array | None = None
@@ -35,6 +44,8 @@ class View:
 
     def times(self, x: jax.Array) -> jax.Array:
         """self @ x, for a matrix x."""
+        if isinstance(self.matrix, Dense) and self.center is not None:
+            return _centred_times(self.matrix.values, self.center, x, self.flipped) / self.unit
         if self.flipped:
             product = _transposed_times(self.matrix, x)
             shift = 0 if self.center is None else self.center[:, None] * x.sum(0)
@@ -59,13 +70,54 @@ class View:
             rows = matrix.values if isinstance(matrix, Dense) else matrix.todense()
             rows = (rows if self.center is None else rows - self.center) / self.unit
             return rows.T if self.flipped else rows
-        product = (self.matrix @ sketch.T).T if self.flipped else sketch @ self.matrix
-        if self.center is None:
-            return product / self.unit
-        if self.flipped:
-            return (product - (sketch @ self.center)[:, None]) / self.unit
-        ones = sketch @ jnp.ones(self.shape[0], self.dtype)
-        return (product - ones[:, None] * self.center) / self.unit
+        if isinstance(self.matrix, Dense) and self.center is not None:
+            return _centred_sketch(self.flipped, sketch, self.matrix, self.center) / self.unit
+        return _shifted_sketch(self.flipped, sketch, self.matrix, self.center) / self.unit
+
+
+def _centred_times(values: jax.Array, center: jax.Array, x: jax.Array, flipped: bool) -> jax.Array:
+    count, width = values.shape
+    length = count if is_sharded(values) else block_length(count, width, values.dtype, at_least=64)
+    if not flipped:
+        return sweep(lambda rows, *_: (dot(rows - center, x), None), values, length)[0]
+
+    def visit(blocks: Any, _: jax.Array, fresh: jax.Array | None) -> tuple[None, jax.Array]:
+        rows, y = blocks
+        y = y if fresh is None else y * fresh[:, None]
+        return None, _transposed_times(Dense(rows - center), y).T
+
+    return sweep(visit, (values, x), length)[1].T
+
+
+def _shifted_sketch(flipped: bool, sketch: Sketch, matrix: Matrix, center: Any) -> jax.Array:
+    """The sketch of the matrix, less that of the centre."""
+    product = (matrix @ sketch.T).T if flipped else sketch @ matrix
+    if center is None:
+        return product
+    if flipped:
+        return product - (sketch @ center)[:, None]
+    return product - (sketch @ jnp.ones(matrix.shape[0], matrix.dtype))[:, None] * center
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _centred_sketch(flipped: bool, sketch: Sketch, matrix: Dense, center: jax.Array) -> jax.Array:
+    """`_shifted_sketch`, subtracting first."""
+    values = matrix.values
+    if not isinstance(sketch, Hashed) or is_sharded(values):
+        return _shifted_sketch(flipped, sketch, Dense(values - center), None)
+
+    def read(offset: jax.Array, length: int) -> jax.Array:
+        if flipped:
+            return (rows_at(values, offset, length, 1) - rows_at(center, offset, length)).T
+        return rows_at(values, offset, length) - center
+
+    return sketch.of_blocks(read, values.shape[0 if flipped else 1], values.dtype)
+
+
+@_centred_sketch.defjvp
+def _centred_sketch_jvp(flipped: bool, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    change = jax.jvp(functools.partial(_shifted_sketch, flipped), primals, tangents)[1]
+    return _centred_sketch(flipped, *primals), change
 
 
 def _transposed_times(matrix: Matrix, y: jax.Array) -> jax.Array:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, TypeVar, dataclass_transform
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.sparse import BCOO, BCSR
 
 from sketchjax.inputs import as_key, as_size, compute_dtype, numeric
 from sketchjax.linalg.blocking import is_sharded
@@ -106,6 +107,7 @@ class Sketch:
     def __matmul__(self, other: Any) -> Any:
         if isinstance(other, Sketch):
             return Composed(self, other)
+        _refuse_sketch(other)
         return self._multiply(self._operand(other, "A", 1, 0), None)
 
     def __rmatmul__(self, other: Any) -> jax.Array:
@@ -128,6 +130,10 @@ class Sketch:
         """The (m, d) part from a dense block. No `start` means all n rows."""
         raise NotImplementedError
 
+    def _apply_transposed(self, matrix: jax.Array) -> jax.Array:
+        """S @ matrix.T, which a family may find without transposing all of the matrix."""
+        return self._apply(matrix.T, None)
+
     def _apply_sparse(self, block: Sparse, start: jax.Array | None) -> jax.Array:
         """The same for a sparse block."""
         raise NotImplementedError
@@ -141,6 +147,14 @@ def position_dtype(n: int) -> type:
     if n > 2**32 and not jax.enable_x64.value:
         raise ValueError(f"n = {n} is above 2³², which needs JAX's x64 mode")
     return np.uint32 if n <= 2**32 else np.uint64
+
+
+def _refuse_sketch(operand: Any) -> None:
+    if isinstance(operand, Sketch | Transposed):
+        raise TypeError(
+            "sketches compose only as S2 @ S1, with no transpose; "
+            "for a product such as S @ S.T, make one side an array: S @ S.T.todense()"
+        )
 
 
 def _as_operand(value: Any, name: str) -> Operand | np.ndarray:
@@ -167,7 +181,14 @@ def _forward(
     sketch: Sketch, operand: Operand, start: jax.Array | None, flip: bool = False
 ) -> jax.Array:
     if flip:
-        return _forward(sketch, operand.T, start).T
+        if (
+            isinstance(operand, Sparse)
+            or operand.ndim == 1
+            or not operand.size
+            or is_sharded(operand)
+        ):
+            return _forward(sketch, operand.T, start).T
+        return sketch._apply_transposed(operand).T
     if 0 in operand.shape:
         return jnp.zeros((sketch.shape[0], *operand.shape[1:]), operand.dtype)
     if isinstance(operand, Sparse):
@@ -255,6 +276,7 @@ class Transposed:
         return self.T.todense(dtype).T
 
     def __matmul__(self, other: Any) -> jax.Array:
+        _refuse_sketch(other)
         return _call(_backward, self.T, self.T._operand(other, "Y", 0, 0))
 
     def __rmatmul__(self, other: Any) -> jax.Array:
@@ -325,3 +347,18 @@ class Scaled(Sketch):
 
     def _apply_sparse(self, block: Sparse, start: jax.Array | None) -> jax.Array:
         return self._scale(self.sketch._apply_sparse(block, start))
+
+
+def _leave_sketches_to_us(kind: Any) -> None:
+    """JAX's sparse types raise on an unknown operand, where Python's rule is to let it answer."""
+    multiply = kind.__matmul__
+
+    @functools.wraps(multiply)
+    def deferring(matrix: Any, other: Any) -> Any:
+        return NotImplemented if isinstance(other, Sketch | Transposed) else multiply(matrix, other)
+
+    kind.__matmul__ = deferring
+
+
+_leave_sketches_to_us(BCOO)
+_leave_sketches_to_us(BCSR)

@@ -16,6 +16,7 @@ from sketchjax.linalg.dense import dot
 from sketchjax.linalg.indexing import rows_at
 from sketchjax.linalg.loops import assemble, fold
 from sketchjax.linalg.multilinear import multilinear
+from sketchjax.linalg.sharding import with_automatic_axes
 from sketchjax.linalg.transfer import on_device
 
 
@@ -46,8 +47,12 @@ def _fwht(x: jax.Array, axis: int) -> jax.Array:
     if x.size == 0:
         return x
     shape = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
-    if is_sharded(x) or not has_cache_blocks():
+
+    def whole(x: jax.Array) -> jax.Array:
         return hadamard_products(x.reshape(shape), shape[1] ** -0.5).reshape(x.shape)
+
+    if is_sharded(x) or not has_cache_blocks():
+        return with_automatic_axes(whole, x, layout=jax.typeof(x).sharding.spec)
     transform = functools.partial(_in_blocks, shape)
     return multilinear((transform, transform), (), x)
 

@@ -13,7 +13,7 @@ from sketchjax.inputs import as_size, compute_dtype
 from sketchjax.linalg.blocking import block_length, reads_host_memory, scatter_copies, scatter_lanes
 from sketchjax.linalg.dense import transposed_dot
 from sketchjax.linalg.indexing import add_at, pick, rows_at
-from sketchjax.linalg.loops import accumulate
+from sketchjax.linalg.loops import accumulate, fold
 from sketchjax.linalg.multilinear import multilinear
 from sketchjax.linalg.sparse import Sparse, entry_block_length
 from sketchjax.linalg.transfer import on_device
@@ -79,6 +79,26 @@ class Hashed(Oblivious):
         # Rows that are read several times are worth a copy in cache.
         length = block_length(count, 4 * d, block.dtype)
         return self._read_table(accumulate(_add_rows, shape, length, (self, start), block))
+
+    def of_blocks(self, read: Callable[[jax.Array, int], jax.Array], d: int, dtype: Any) -> Any:
+        """S @ A for an n×d matrix that is never formed: `read(offset, length)` gives its rows.
+
+        It is not for differentiation.
+        """
+        length = block_length(self.n, 4 * d, dtype, at_least=64)
+
+        def add(table: jax.Array, offset: jax.Array, fresh: jax.Array) -> jax.Array:
+            block = jnp.where(fresh[:, None], read(offset, length), 0)
+            return _add_rows((self, None), table, block, offset)
+
+        table = jnp.zeros(self._table_shape(self.n, d, dtype), dtype)
+        return self._read_table(fold(add, table, self.n, length))
+
+    def _apply_transposed(self, matrix: jax.Array) -> jax.Array:
+        d, count = matrix.shape
+        shape = self._table_shape(count, d, matrix.dtype)
+        length = block_length(count, 4 * d, matrix.dtype, at_least=64)
+        return self._read_table(accumulate(_add_rows, shape, length, (self, None), matrix, axis=1))
 
     def _apply_sparse(self, block: Sparse, start: jax.Array | None) -> jax.Array:
         context = self, start, block.rows, block.columns

@@ -1,22 +1,29 @@
 """Leverage scores and Lewis weights, exact or estimated."""
 
+import contextlib
 import functools
 import math
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import jax.scipy.linalg
 from jax import lax
 
-from sketchjax.inputs import Matrix, as_key, as_matrix
-from sketchjax.linalg.dense import dot, transposed_dot
+from sketchjax.inputs import Matrix, as_key, as_matrix, compute_dtype, numeric
+from sketchjax.linalg.dense import Dense, dot, transposed_dot
+from sketchjax.linalg.sharding import with_automatic_axes
+from sketchjax.linalg.whitening import raw_design, whiten
+from sketchjax.precision import host_precision
 from sketchjax.sketches.base import checked_pytree
-from sketchjax.sketches.hashed import Hashed, SparseSign
+from sketchjax.sketches.hashed import Hashed
 from sketchjax.sketches.hashing import below, seed_at, seed_of
 from sketchjax.sketches.noise import probes
 from sketchjax.sketches.rows import Rows
-from sketchjax.tracing import is_traced
+from sketchjax.tracing import is_traced, when
+
+T = TypeVar("T")
 
 #: How many random directions estimate the length of a row.
 PROBES = 16
@@ -30,14 +37,15 @@ _ROUNDS_FOR_TRACED_P = 24
 def leverage_scores(key: jax.Array, A: Any) -> jax.Array:
     """The (n,) diagonal of the projection onto A's columns. It sums to the rank.
 
-    A sketch makes A well conditioned, and two more passes then give the scores to rounding, so the
-    key hardly matters. That takes O(nd²) time, or O(nnz·d + d³) for sparse A, and O(n + d²) memory.
-    Derivatives are exact where the rank stays the same, and hold a dense n×d array.
+    The scores are exact to rounding, so the key does not change them. They take two passes over A,
+    or up to four if its columns nearly depend on each other. That is O(nd²) time, or O(nnz·d + d³)
+    for sparse A, and O(n + d²) memory. Derivatives are exact where the rank stays the same, and
+    hold a dense n×d array.
 
     >>> leverage_scores(jax.random.key(0), [[1.0, 0.0], [1.0, 0.0], [0.0, 5.0]]).round(3).tolist()
     [0.5, 0.5, 1.0]
     """
-    return require_finite(_lewis_weights(as_key(key), scorable(A), 2.0, 0), "A")
+    return lewis_weights(key, A, 2.0)
 
 
 def lewis_weights(key: jax.Array, A: Any, p: Any = 1.0) -> jax.Array:
@@ -47,23 +55,34 @@ def lewis_weights(key: jax.Array, A: Any, p: Any = 1.0) -> jax.Array:
     that each cost as much as `leverage_scores`: 12 for p = 1, and more towards 0 and 4. A traced p
     gets 24 rounds.
     """
-    rounds = lewis_rounds(p, 3e-4)
-    return require_finite(_lewis_weights(as_key(key), scorable(A), p, rounds), "A")
+    as_key(key)
+    with scorable(A) as (matrix, finish):
+        return finish(_lewis_weights(matrix, p, lewis_rounds(p, 3e-4)), "A")
 
 
-def scorable(A: Any, dtype: Any = None) -> Matrix:
-    """A as a matrix that has rows to score."""
-    matrix = as_matrix(A, "A", dtype)
-    if 0 in matrix.shape or matrix.shape[0] >= 2**31:
-        raise ValueError(f"A needs a column and from 1 to 2³¹ − 1 rows, got shape {matrix.shape}")
-    return matrix
+@contextlib.contextmanager
+def scorable(A: Any, *others: Any) -> Iterator[tuple[Matrix, Callable[[T, str], T]]]:
+    """A as a matrix in the precision that it and `others` call for, and how to finish a result.
+
+    Bad values turn a result to NaN. Outside transformations, finishing then raises.
+    """
+    A = numeric(A.values if isinstance(A, Dense) else A, "A")
+
+    def finish(result: T, inputs: str) -> T:
+        if not is_traced(result) and not _all_finite(result):
+            raise ValueError(f"found NaN or infinity in {inputs}")
+        return to_caller(result)
+
+    with host_precision(A, *others) as to_caller:
+        matrix = as_matrix(A, "A", compute_dtype(A, *others))
+        if 0 in A.shape or A.shape[0] >= 2**31:
+            raise ValueError(f"A needs a column and from 1 to 2³¹ − 1 rows, got shape {A.shape}")
+        yield matrix, finish
 
 
-def require_finite(result: jax.Array, inputs: str) -> jax.Array:
-    """Bad values turn a result to NaN. Outside transformations, that raises."""
-    if not is_traced(result) and not jnp.isfinite(result).all():
-        raise ValueError(f"found NaN or infinity in {inputs}")
-    return result
+@jax.jit
+def _all_finite(tree: Any) -> jax.Array:
+    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
 
 
 def lewis_rounds(p: Any, shrink: float) -> int:
@@ -136,50 +155,57 @@ def estimated_leverage(key: jax.Array, rows: Rows, *, unmask: bool = False) -> j
     return jnp.where(jnp.isfinite(parts).all(), best, jnp.nan)
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _lewis_weights(key: jax.Array, matrix: Matrix, p: Any, rounds: int) -> jax.Array:
-    count, width = matrix.shape
-    sketch = SparseSign(key, max(8 * width, 512), count)
-    sketched = Rows(lax.stop_gradient(matrix)).sketched(sketch)
-    gain, valid = _unit_gain(sketched), jnp.isfinite(sketched).all()
-    # An SVD need not return on bad values.
-    triangle = jnp.linalg.qr(jnp.where(valid, sketched * gain, 0), mode="r")
-    _, lengths, directions = jnp.linalg.svd(triangle)
-    present = lengths > _RIDGE * jnp.finfo(matrix.dtype).eps
-    basis = gain[:, None] * jnp.where(present, directions.T / lengths, 0)
-    # In this basis a direction has length near 1, or near 0 if A lacks it.
-    scores, basis = _exact_leverage(0.1, matrix, None, basis)
-    if rounds == 0:
-        return scores
+@functools.partial(jax.jit, static_argnums=2)
+def _lewis_weights(matrix: Matrix, p: Any, rounds: int) -> jax.Array:
+    def iterate(matrix: Matrix, p: Any) -> jax.Array:
+        basis = _column_basis(lax.stop_gradient(matrix))
+        scores = _scores(matrix, None, basis)
+        if rounds == 0:
+            return scores
 
-    @jax.checkpoint
-    def improve(state: Any, _: None) -> tuple[Any, None]:
-        weights, scale = lewis_step(state[0], state[1], p)
-        return (weights, *_exact_leverage(0.0, matrix, scale, state[2])), None
+        @jax.checkpoint
+        def improve(state: Any, _: None) -> tuple[Any, None]:
+            weights, scale = lewis_step(state[0], state[1], p)
+            basis = _orthonormalised(*lax.stop_gradient((Rows(matrix, scale=scale), state[2])), 0)
+            return (weights, _scores(matrix, scale, basis), basis), None
 
-    return lax.scan(improve, (jnp.ones_like(scores), scores, basis), length=rounds)[0][1]
+        return lax.scan(improve, (jnp.ones_like(scores), scores, basis), length=rounds)[0][1]
+
+    return with_automatic_axes(
+        iterate, matrix, p, layout=jax.P(jax.typeof(matrix.values).sharding.spec[0])
+    )
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _exact_leverage(
-    floor: float, matrix: Matrix, scale: jax.Array | None, basis: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """The scores of diag(scale)·matrix, and `basis` made orthonormal for it, or zero in part."""
-    rows = Rows(matrix, scale=scale)
+def _column_basis(matrix: Matrix) -> jax.Array:
+    """B for which matrix @ B has orthonormal columns, and columns of zeros past its rank."""
+    found = whiten(raw_design(matrix, None, False), None, thorough=True)
+    basis = found.gain[:, None] * jnp.where(found.kept, found.basis, 0) / matrix.shape[0] ** 0.5
+    # A Gram matrix's rounding errors grow by the variance inflation factors.
+    rough = (found.basis**2).sum(1).max() > jnp.finfo(basis.dtype).eps ** -0.25
+    # In this basis a direction has length near 1, or near 0 if the matrix lacks it.
+    return when(rough, lambda basis: _orthonormalised(Rows(matrix), basis, 0.1), basis)
+
+
+def _orthonormalised(rows: Rows, basis: jax.Array, floor: float) -> jax.Array:
+    """`basis`, made orthonormal for `rows`. Directions of squared length under `floor` go."""
     values, vectors = jnp.linalg.eigh(rows.gram(basis))
     absent = values <= jnp.maximum(floor, 10 * jnp.finfo(values.dtype).eps * values[-1])
-    basis = dot(basis, jnp.where(absent, 0, vectors * lax.rsqrt(values)))
-    return rows.squared_norms(basis)[:, 0], basis
+    return dot(basis, jnp.where(absent, 0, vectors * lax.rsqrt(values)))
 
 
-@_exact_leverage.defjvp
-def _exact_leverage_jvp(floor: float, primals: Any, tangents: Any) -> tuple[Any, Any]:
-    basis = _exact_leverage(floor, *lax.stop_gradient(primals))[1]
+@jax.custom_jvp
+def _scores(matrix: Matrix, scale: jax.Array | None, basis: jax.Array) -> jax.Array:
+    """The leverage scores of diag(scale)·matrix, which the constant `basis` makes orthonormal."""
+    return Rows(matrix, scale=scale).squared_norms(basis)[:, 0]
+
+
+@_scores.defjvp
+def _scores_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    basis = primals[2]
 
     def plain(matrix: Matrix, scale: jax.Array | None) -> jax.Array:
         U = matrix.times(basis) * (1 if scale is None else scale[:, None])
         gram = transposed_dot(U, U) + jnp.diag((basis == 0).all(0).astype(U.dtype))
         return (U * dot(U, jnp.linalg.inv(gram))).sum(1)
 
-    scores, change = jax.jvp(plain, primals[:2], tangents[:2])
-    return (scores, basis), (change, jnp.zeros_like(basis))
+    return jax.jvp(plain, primals[:2], tangents[:2])

@@ -56,15 +56,10 @@ class Rows:
             values, rows = self.matrix.values, self.matrix.rows
             scale = None if self.scale is None else pick(self.scale, rows)
             total = sketch @ self.matrix.with_values(_scaled(values[:, None], scale)[:, 0])
+        elif is_sharded(self.matrix.values):
+            total = sketch @ self._read(0, self.shape[0])
         else:
-
-            def add(table: jax.Array, offset: jax.Array, fresh: jax.Array) -> jax.Array:
-                block = _scaled(self._block(offset), self._scale_at(offset, fresh))
-                return sketch._add_to_table(table, block, sketch._positions(len(fresh), offset))
-
-            shape = sketch._table_shape(self.shape[0], self.matrix.shape[1], self.dtype)
-            table = fold(add, jnp.zeros(shape, self.dtype), self.shape[0], self._length)
-            total = sketch._read_table(table)
+            total = sketch.of_blocks(self._read, self.matrix.shape[1], self.dtype)
         if self.extra is None:
             return total
         return jnp.hstack([total, sketch @ _scaled(self.extra, self.scale)])
@@ -85,7 +80,7 @@ class Rows:
             return total + norms(self._times(group[0]), group[0], group[1], 0), None
 
         def of_block(offset: jax.Array) -> jax.Array:
-            product = dot(self._block(offset), basis[: self.matrix.shape[1]])
+            product = dot(self._block(offset, self._length), basis[: self.matrix.shape[1]])
             return norms(product, basis, owners, offset)
 
         if isinstance(self.matrix, Sparse):
@@ -107,7 +102,7 @@ class Rows:
             return dot(lax.map(columns, _groups(basis)).reshape(-1, len(basis))[:size], basis)
 
         def add(total: jax.Array, offset: jax.Array, fresh: jax.Array) -> jax.Array:
-            product = dot(_scaled(self._block(offset), self._scale_at(offset, fresh)), basis)
+            product = dot(jnp.where(fresh[:, None], self._read(offset, self._length), 0), basis)
             return total + transposed_dot(product, product)
 
         return fold(add, jnp.zeros((size, size), self.dtype), self.shape[0], self._length)
@@ -118,13 +113,13 @@ class Rows:
             return self.shape[0]
         return block_length(self.shape[0], 2 * self.shape[1], self.dtype, at_least=512)
 
-    def _block(self, offset: jax.Array) -> jax.Array:
-        block = rows_at(self.matrix.values, offset, self._length)
+    def _block(self, offset: Any, length: int) -> jax.Array:
+        block = rows_at(self.matrix.values, offset, length)
         return block if self.shift is None else block - self.shift
 
-    def _scale_at(self, offset: jax.Array, fresh: jax.Array) -> jax.Array:
-        scale = 1 if self.scale is None else rows_at(self.scale, offset, len(fresh))
-        return jnp.where(fresh, scale, jnp.zeros((), self.dtype))
+    def _read(self, offset: Any, length: int) -> jax.Array:
+        scale = None if self.scale is None else rows_at(self.scale, offset, length)
+        return _scaled(self._block(offset, length), scale)
 
     def _times(self, basis: jax.Array) -> jax.Array:
         return self.matrix.times(basis[: self.matrix.shape[1]])

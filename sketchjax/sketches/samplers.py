@@ -1,14 +1,14 @@
 """Samplers that look at the data. Their probabilities count as constants in derivatives."""
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sketchjax.inputs import Matrix, as_key, as_size, compute_dtype, numeric
+from sketchjax.inputs import Matrix, as_key, as_size, numeric
 from sketchjax.linalg.dense import Dense, dot, transposed_dot
+from sketchjax.linalg.programs import jit_on_any_mesh
 from sketchjax.linalg.transfer import on_device
 from sketchjax.losses import L2, Loss
 from sketchjax.sketches.leverage import (
@@ -16,7 +16,6 @@ from sketchjax.sketches.leverage import (
     estimated_leverage,
     lewis_rounds,
     lewis_step,
-    require_finite,
     scorable,
 )
 from sketchjax.sketches.noise import probes
@@ -34,7 +33,7 @@ def leverage_sample(key: jax.Array, m: int, A: Any) -> RowSample:
     With m of order d·log(d)/ε², `S.scaled()` is a subspace embedding. A 32nd of the draws is
     uniform.
     """
-    return _checked(_lewis_sample(as_key(key), as_size(m, "m"), scorable(A), 2.0, 0), "A")
+    return lewis_sample(key, m, A, 2.0)
 
 
 def lewis_sample(key: jax.Array, m: int, A: Any, p: Any = 1.0) -> RowSample:
@@ -44,7 +43,8 @@ def lewis_sample(key: jax.Array, m: int, A: Any, p: Any = 1.0) -> RowSample:
     all x (Cohen and Peng). It takes eight passes over A for p = 1. A 32nd of the draws is uniform.
     """
     rounds = lewis_rounds(p, 0.13)
-    return _checked(_lewis_sample(as_key(key), as_size(m, "m"), scorable(A), p, rounds), "A")
+    with scorable(A) as (matrix, finish):
+        return finish(_lewis_sample(as_key(key), as_size(m, "m"), matrix, p, rounds), "A")
 
 
 def sensitivity_sample(
@@ -71,21 +71,21 @@ def sensitivity_sample(
     them, and rows of weight 0 are never drawn, even if they hold NaN.
     """
     _require_loss(loss)
-    A, b = numeric(A.values if isinstance(A, Dense) else A, "A"), numeric(b, "b")
-    matrix = scorable(A, compute_dtype(A, b))
-    count = matrix.shape[0]
-    if b.ndim not in (1, 2) or b.shape[0] != count:
-        raise ValueError(f"b must have shape ({count},) or ({count}, t) like A, got {b.shape}")
-    if weights is not None:
-        weights = on_device(numeric(weights, "weights"), matrix.dtype)
-        if weights.shape != (count,):
-            raise ValueError(f"weights must have shape ({count},) like A, got {weights.shape}")
-        if not is_traced(weights) and not ((weights >= 0).all() & (weights > 0).any()):
-            raise ValueError("weights must be finite and not negative, and not all zero")
-    data = matrix, on_device(b, matrix.dtype), weights
-    options = not isinstance(loss, L2), bool(intercept)
-    sample = _sensitivity_sample(as_key(key), as_size(m, "m"), *data, *options)
-    return _checked(sample, "A, b or weights")
+    b = numeric(b, "b")
+    with scorable(A, b) as (matrix, finish):
+        count = matrix.shape[0]
+        if b.ndim not in (1, 2) or b.shape[0] != count:
+            raise ValueError(f"b must have shape ({count},) or ({count}, t) like A, got {b.shape}")
+        if weights is not None:
+            weights = on_device(numeric(weights, "weights"), matrix.dtype)
+            if weights.shape != (count,):
+                raise ValueError(f"weights must have shape ({count},) like A, got {weights.shape}")
+            if not is_traced(weights) and not ((weights >= 0).all() & (weights > 0).any()):
+                raise ValueError("weights must be finite and not negative, and not all zero")
+        data = matrix, on_device(b, matrix.dtype), weights
+        options = not isinstance(loss, L2), bool(intercept)
+        sample = _sensitivity_sample(as_key(key), as_size(m, "m"), *data, *options)
+        return finish(sample, "A, b or weights")
 
 
 def residual_sample(key: jax.Array, m: int, A: Any, basis: Any, loss: Loss) -> RowSample:
@@ -96,21 +96,17 @@ def residual_sample(key: jax.Array, m: int, A: Any, basis: Any, loss: Loss) -> R
     in the span.
     """
     _require_loss(loss)
-    matrix, basis = scorable(A), numeric(basis, "basis")
-    if basis.ndim != 2 or basis.shape[0] != matrix.shape[1]:
-        raise ValueError(f"basis must have shape ({matrix.shape[1]}, k), got {basis.shape}")
-    data = matrix, on_device(basis, matrix.dtype), loss
-    return _checked(_residual_sample(as_key(key), as_size(m, "m"), *data), "A, basis or the loss")
+    basis = numeric(basis, "basis")
+    with scorable(A) as (matrix, finish):
+        if basis.ndim != 2 or basis.shape[0] != matrix.shape[1]:
+            raise ValueError(f"basis must have shape ({matrix.shape[1]}, k), got {basis.shape}")
+        data = matrix, on_device(basis, matrix.dtype), loss
+        return finish(_residual_sample(as_key(key), as_size(m, "m"), *data), "A, basis or the loss")
 
 
 def _require_loss(loss: Any) -> None:
     if not isinstance(loss, Loss):
         raise TypeError(f"loss must be a Loss, such as Huber(); got {loss!r}")
-
-
-def _checked(sample: RowSample, inputs: str) -> RowSample:
-    require_finite(sample.weights, inputs)
-    return sample
 
 
 def _shares(scores: jax.Array) -> jax.Array:
@@ -122,7 +118,7 @@ def _draw_mixed(key: jax.Array, m: int, scores: jax.Array) -> RowSample:
     return draw(key, m, (1 - _UNIFORM_SHARE) * _shares(scores) + _UNIFORM_SHARE / len(scores))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 4))
+@jit_on_any_mesh(1, 4)
 def _lewis_sample(key: jax.Array, m: int, matrix: Matrix, p: Any, rounds: int) -> RowSample:
     rows, p = lax.stop_gradient((Rows(matrix), p))
     if rounds == 0:
@@ -136,7 +132,7 @@ def _lewis_sample(key: jax.Array, m: int, matrix: Matrix, p: Any, rounds: int) -
     return _draw_mixed(key, m, lax.fori_loop(0, rounds + 1, improve, (ones, ones, ones))[2])
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@jit_on_any_mesh(1)
 def _residual_sample(
     key: jax.Array, m: int, matrix: Matrix, basis: jax.Array, loss: Loss
 ) -> RowSample:
@@ -156,7 +152,7 @@ def _residual_sample(
     )
 
 
-@functools.partial(jax.jit, static_argnums=(1, 5, 6))
+@jit_on_any_mesh(1, 5, 6)
 def _sensitivity_sample(
     key: jax.Array,
     m: int,

@@ -1,3 +1,5 @@
+"""Checks multiply in NumPy, after `jax.device_get`: on a GPU, float32 `@` keeps three digits."""
+
 import jax
 import numpy as np
 import pytest

@@ -37,14 +37,15 @@ def l1_regression_cost(basis, target):
 @pytest.mark.parametrize(("size", "unit"), [(3, 1), (1e6, 1), (30, 1e20), (30, 1e-20)])
 def test_recovers_rank_ten_from_gross_errors(key, rng, size, unit):
     A, clean = corrupted(rng, size=size)
-    fit = sj.robust_low_rank(key, (unit * A).astype(np.float32), RANK)
+    fit = jax.device_get(sj.robust_low_rank(key, (unit * A).astype(np.float32), RANK))
     assert fit.status == sj.Status.CONVERGED and relative_error(fit, unit * clean) < 1e-5
     assert_allclose(fit.objective / unit, np.abs(A - clean).sum(), rtol=1e-4)
     assert_allclose(fit.right @ fit.right.T, np.eye(RANK), atol=1e-5)
 
     new = rng.normal(size=(20, N)) @ clean / N**0.5
     spoiled = rng.random(new.shape) < 0.1
-    assert_allclose(fit.transform(unit * (new + size * spoiled)) @ fit.right / unit, new, atol=1e-3)
+    left = np.asarray(fit.transform(unit * (new + size * spoiled)))
+    assert_allclose(left @ fit.right / unit, new, atol=1e-3)
     assert np.array_equal(fit.outliers(unit * (new + size * spoiled)), spoiled)
 
 
@@ -126,8 +127,8 @@ def test_digits_with_corrupted_pixels(key, rng):
 
 
 def test_a_batch_of_powers_includes_the_svd(key, rng):
-    A, powers = corrupted(rng, 30, 20, 2, size=5.0)[0], jnp.array([1.5, 2.0, 5.0])
-    fits = jax.vmap(lambda p: sj.robust_low_rank(key, A, 2, Lp(p)))(powers)
+    A, powers = corrupted(rng, 30, 20, 2, size=5.0)[0], np.array([1.5, 2.0, 5.0])
+    fits = jax.device_get(jax.vmap(lambda p: sj.robust_low_rank(key, A, 2, Lp(p)))(powers))
     U, s, Vt = np.linalg.svd(A, full_matrices=False)
     assert fits.converged.all()
     assert_allclose(fits.reconstruct()[1], U[:, :2] * s[:2] @ Vt[:2], atol=1e-5)

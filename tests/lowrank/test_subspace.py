@@ -28,6 +28,7 @@ def angle(truth, basis):
 
 
 def distances(A, basis):
+    basis = np.asarray(basis, float)
     return np.linalg.norm(A - A @ basis @ basis.T, axis=1)
 
 
@@ -35,7 +36,7 @@ def distances(A, basis):
 def test_finds_the_planted_subspace_that_the_svd_misses(key, rng, size):
     A, basis, outlying = planted(rng, noise=1e-4)
     assert angle(basis, np.linalg.svd(A, full_matrices=False)[2][:RANK].T) > 0.5
-    fit = sj.robust_subspace(key, (size * A).astype(np.float32), RANK)
+    fit = jax.device_get(sj.robust_subspace(key, (size * A).astype(np.float32), RANK))
     assert fit.status == sj.Status.CONVERGED and angle(basis, fit.basis) < 1e-3
     assert_allclose(fit.objective / size, distances(A, basis).sum(), rtol=1e-3)
     flagged = np.asarray(fit.outliers(size * A))
@@ -46,10 +47,10 @@ def test_finds_the_planted_subspace_that_the_svd_misses(key, rng, size):
 def test_low_rank_and_zero_come_back_exactly(key, with_spectrum):
     for values in ([3, 2, 1], [1, 1e-2, 1e-4], [1], [0]):
         A = with_spectrum(N, D, np.array(values)).astype(np.float32)
-        fit = sj.robust_subspace(key, A, RANK)
+        fit = jax.device_get(sj.robust_subspace(key, A, RANK))
         assert fit.converged and not fit.outliers(A).any()
         assert_allclose(fit.basis.T @ fit.basis, np.eye(RANK), atol=1e-5)
-        assert distances(A, np.asarray(fit.basis)).max() <= 1e-5 * np.abs(A).max()
+        assert distances(A, fit.basis).max() <= 1e-5 * np.abs(A).max()
 
 
 def test_digits_with_rows_of_noise(key, rng):
@@ -71,13 +72,24 @@ def test_tukey_resists_outliers_that_capture_l1(key, rng):
     assert exact.status == sj.Status.EXACT_FIT and exact.scale == 0
 
 
+def test_a_huge_constant_column_does_no_harm_and_a_fill_value_is_named(key, rng):
+    A, basis, outlying = planted(rng, noise=1e-3)
+    A[:, 0], basis[0] = 1e20, 0
+    with jax.enable_x64(False):
+        fit = sj.robust_subspace(key, A, RANK, Tukey(), center=True)
+        assert angle(basis, fit.basis) < 1e-3 and fit.outliers(A)[outlying].all()
+    A[5, 5] = 1e300
+    with pytest.raises(ValueError, match=r"largest entry is 1e\+300"):
+        sj.robust_subspace(key, A, RANK, Tukey(), center=True)
+
+
 def test_powers_in_a_batch_match_a_grid_search_and_the_svd(key, rng):
     """In three dimensions, a plane is fixed by its normal."""
     A = rng.standard_t(3, size=(60, 3)) * [3.0, 1.5, 1.0]
     rotation = np.linalg.qr(rng.normal(size=(3, 3)))[0]
     powers = np.array([1.0, 1.5, 2.0, 4.0])
     fits = jax.jit(jax.vmap(lambda A, p: sj.robust_subspace(key, A, 2, Lp(p))))
-    fit, turned = (fits(np.stack([B] * 4), powers) for B in (A, A @ rotation))
+    fit, turned = (jax.device_get(fits(np.stack([B] * 4), powers)) for B in (A, A @ rotation))
     assert fit.converged.all()
     assert_allclose(
         rotation @ turned.basis @ turned.basis.mT @ rotation.T, fit.basis @ fit.basis.mT, atol=1e-4
@@ -101,13 +113,13 @@ def test_sparse_input_and_the_unrefined_answer(key, rng):
     halves = jax.experimental.sparse.BCOO((np.tile(entries.data / 2, 2), positions), shape=A.shape)
     fit = sj.robust_subspace(key, halves, RANK, refine=False)
     assert angle(np.linalg.qr(patterns.T)[0], fit.basis) < 1e-4
-    assert_allclose(fit.distances, distances(A, np.asarray(fit.basis, float)), rtol=1e-4, atol=1e-4)
+    assert_allclose(fit.distances, distances(A, fit.basis), rtol=1e-4, atol=1e-4)
 
 
 def test_weak_coreset_holds_a_good_subspace(key, rng):
     A, basis, _ = planted(rng, noise=1e-3)
     A[0] = 1e5 * np.eye(D)[0]
-    Q = sj.weak_coreset(key, A, RANK + 1, size=24)
+    Q = np.asarray(sj.weak_coreset(key, A, RANK + 1, size=24))
     assert_allclose(Q.T @ Q, np.eye(24), atol=1e-10)
     best = np.linalg.qr(np.column_stack([basis, A[0]]))[0]
     inside = np.linalg.qr(Q @ (Q.T @ best))[0]
@@ -165,7 +177,7 @@ def test_float32_gradient_of_the_objective_in_any_unit(key, rng):
 
     gradient = jax.jit(jax.grad(objective, has_aux=True))
     for unit in (1, 1e20, 1e-20):
-        found, basis = gradient((unit * A).astype(np.float32))
+        found, basis = jax.device_get(gradient((unit * A).astype(np.float32)))
         residuals = A - A @ basis @ basis.T
         assert_allclose(found, residuals / distances(A, basis)[:, None], atol=1e-3)
 

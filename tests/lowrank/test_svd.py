@@ -4,6 +4,7 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse
 from numpy.testing import assert_allclose
@@ -23,8 +24,9 @@ def error_ratio(A, result):
 
 
 def assert_orthonormal(result, atol):
-    assert_allclose(result.U.T @ result.U, np.eye(len(result.s)), atol=atol)
-    assert_allclose(result.Vt @ result.Vt.T, np.eye(len(result.s)), atol=atol)
+    U, s, Vt = jax.device_get(result)
+    assert_allclose(U.T @ U, np.eye(len(s)), atol=atol)
+    assert_allclose(Vt @ Vt.T, np.eye(len(s)), atol=atol)
 
 
 @pytest.mark.parametrize(
@@ -67,11 +69,11 @@ def test_sketched_algorithms_match_their_formulas(key, rng):
         return U[:, :2] * s[:2] @ Vt[:2]
 
     A, S = rng.normal(size=(60, 90)), sj.Gaussian(key, 8, 60)
-    SA = S.todense() @ A
+    SA = np.asarray(S.todense()) @ A
     Q = np.linalg.qr(SA.T)[0]
     found = sj.svd(key, A, 2, passes=2, sketch=S).reconstruct()
     assert_allclose(found, truncated(A @ Q) @ Q.T, atol=1e-10)
-    R = default_sketch(jax.random.split(key)[1], 32, 90, 2).todense().T
+    R = np.asarray(default_sketch(jax.random.split(key)[1], 32, 90, 2).todense()).T
     U, s, Vt = np.linalg.svd(SA @ R, full_matrices=False)
     found = sj.svd(key, A, 2, passes=1, sketch=S).reconstruct()
     assert_allclose(found, truncated(A @ R @ Vt.T) / s @ U.T @ SA, atol=1e-10)
@@ -90,6 +92,40 @@ def test_centred_digits_with_signs_and_a_warm_start(key):
     warm = sj.svd(key, A, RANK, center=True, tol=1e-12, init=flipped)
     assert warm.passes == 2 < cold.passes
     assert_allclose(warm.Vt, -Vt, atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(3001, 300), (300, 3001)])
+def test_centring_in_float32_loses_nothing_to_a_huge_column(key, with_spectrum, shape):
+    A = with_spectrum(*shape, 1 / J).astype(np.float32)
+    A[:, 3] = 1.7e9
+    program = jax.jit(lambda A: sj.svd(key, A, RANK, center=True)).lower(A).compile()
+    (U, s, Vt), centred = jax.device_get(program(A)), A - A.mean(0, dtype=float)
+    best = np.linalg.norm(np.linalg.svd(centred, compute_uv=False)[RANK:])
+    assert np.linalg.norm(centred - U * s @ Vt) <= 1.001 * best
+
+
+def test_a_wide_matrix_is_not_copied(key, monkeypatch):
+    monkeypatch.setattr("sketchjax.linalg.blocking._ACCELERATOR_BLOCK_BYTES", 1 << 22)
+    wide = jax.ShapeDtypeStruct((1000, 50_000), np.float32)
+    product = jax.jit(lambda A: A @ default_sketch(key, 200, 50_000, RANK).T)
+    assert product.lower(wide).compile().memory_analysis().temp_size_in_bytes < wide.size
+
+
+def test_a_float64_frame_keeps_its_digits_and_its_labels(key, x64_off):
+    frame = pd.DataFrame(load_digits().data + 1e12).add_prefix("x")
+    A = load_digits().data - load_digits().data.mean(0)
+    result = sj.svd(key, frame, RANK, center=True, tol=1e-12)
+    assert isinstance(result.s, np.ndarray)
+    assert_allclose(result.s, np.linalg.svd(A, compute_uv=False)[:RANK], rtol=1e-8)
+    assert_allclose(result.transform(frame), A @ result.Vt.T, atol=1e-3)
+    assert_allclose(result.transform(frame.to_numpy()[7]), A[7] @ result.Vt.T, atol=1e-3)
+    assert_allclose(
+        result.reconstruct() - 1e12 - load_digits().data.mean(0),
+        A @ result.Vt.T @ result.Vt,
+        atol=0.01,
+    )
+    with pytest.raises(ValueError, match="the column 'x63' where the fit has 'x0'"):
+        result.transform(frame.iloc[:, ::-1])
 
 
 def test_wide_sparse_and_centred(key, rng):
@@ -153,6 +189,8 @@ def test_one_bad_problem_in_a_batch(key, rng):
     assert result.status.tolist() == [sj.Status.CONVERGED, sj.Status.NONFINITE]
     assert np.isnan(result.U[1]).all() and "SVD(2 × 12 × 6, rank=2" in repr(result)
     assert_allclose(gradient, result.U[0] @ result.Vt[0], atol=1e-10)
+    with pytest.raises(ValueError, match="batch of fits"):
+        result.transform(own[0])
 
 
 def test_bad_input(key):
@@ -169,6 +207,9 @@ def test_bad_input(key):
     ]:
         with pytest.raises(error, match=match):
             sj.svd(key, A, rank, **options)
+    with pytest.warns(sj.ConvergenceWarning, match="more passes"):
+        noise = np.random.default_rng(0).standard_normal((N, D), np.float32)
+        assert "max_steps" not in repr(sj.svd(key, noise, RANK, passes=3, tol=1e-6))
     A[17, 3] = np.inf
     with pytest.raises(ValueError, match="NaN or infinity"):
         sj.svd(key, A, RANK)
@@ -180,13 +221,16 @@ import re, jax, numpy as np
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_disable_most_optimizations", True)
 import sketchjax as sj
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 n, key = 40_000, jax.random.key(0)
 A = np.random.default_rng(0).normal(size=(n, 20)) / np.arange(1, 21) + 1
-call = lambda A: sj.svd(key, A, 2, center=True)
-expected = call(A)
+call = lambda A: sj.svd(key, A, 2, center=True, passes=12)
+U, s, Vt = np.linalg.svd(A - A.mean(0), full_matrices=False)
+signs = np.sign(Vt[:2, :2].diagonal())
+expected = U[:, :2] * signs, s[:2], Vt[:2] * signs[:, None]
 for kind in (AxisType.Auto, AxisType.Explicit):
     rows = NamedSharding(jax.make_mesh((4,), ("rows",), (kind,)), PartitionSpec("rows"))
     spread = jax.device_put(A, rows)

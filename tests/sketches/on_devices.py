@@ -5,11 +5,13 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.linalg
 from jax.sharding import AxisType, NamedSharding
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_disable_most_optimizations", True)
 
 import sketchjax as sj  # noqa: E402
 
@@ -51,6 +53,13 @@ for kind, spec in ((AxisType.Auto, jax.P("y")), (AxisType.Explicit, jax.P(("x", 
         np.testing.assert_allclose(S.T @ np.ones(m), np.asarray(S.todense()).sum(0))
 
 mesh = jax.make_mesh((4,), ("x",))
+sharded = jax.device_put(A, NamedSharding(mesh, jax.P("x")))
+np.testing.assert_allclose(sj.leverage_scores(key, sharded), (np.linalg.qr(A)[0] ** 2).sum(1))
+sample = sj.leverage_sample(key, m, sharded)
+np.testing.assert_array_equal(sample @ sharded, A[np.asarray(sample.indices)])
+spread = jax.device_put(A[:64], sharded.sharding)
+np.testing.assert_allclose(sj.fwht(spread, 0), scipy.linalg.hadamard(64) @ A[:64] / 8)
+
 for family in (sj.SparseSign, sj.SRHT):
     S = family(key, m, n)
 
@@ -58,7 +67,6 @@ for family in (sj.SparseSign, sj.SRHT):
     def by_hand(block, S=S):
         return jax.lax.psum(S.apply(block, jax.lax.axis_index("x") * len(block)), "x")
 
-    sharded = jax.device_put(A, NamedSharding(mesh, jax.P("x")))
     dense = np.asarray(S.todense())
     with jax.set_mesh(mesh):
         gradient = jax.jit(jax.grad(lambda A: jnp.sum(by_hand(A) ** 2) / 2))(sharded)

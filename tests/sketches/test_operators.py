@@ -73,6 +73,9 @@ def test_block_loops_with_a_ragged_end(key, family, monkeypatch):
     assert_close(result, dense[:, 6:] @ tall[6:])
     assert_close(pull_back(Y)[0], dense[:, 6:].T @ Y)
     assert_close(S.T @ Y, dense.T @ Y)
+    result, pull_back = jax.vjp(lambda wide: wide @ S.T, tall.T)
+    assert_close(result, tall.T @ dense.T)
+    assert_close(pull_back(Y.T)[0], Y.T @ dense)
     assert_close(S.apply(scipy.sparse.csr_array(tall[6:]), 6), dense[:, 6:] @ tall[6:])
 
 
@@ -84,7 +87,7 @@ def test_gradient_in_stored_values(key, family):
     def projection(values):
         return (S @ BCOO((values, sparse.indices), shape=A.shape) * Y).sum()
 
-    assert_close(jax.grad(projection)(sparse.data), (S.todense().T @ Y)[rows, columns])
+    assert_close(jax.grad(projection)(sparse.data), (np.asarray(S.todense()).T @ Y)[rows, columns])
 
 
 def test_other_operands(key):
@@ -92,8 +95,11 @@ def test_other_operands(key):
     dense = np.asarray(S.todense())
     for form in (sparse.tocsc(), sparse.tocoo(), sparse.tolil(), BCSR.from_scipy_sparse(sparse)):
         assert_close(S @ form, dense @ sparse)
-    for left in (sparse.T, scipy.sparse.csr_matrix(sparse.T), jnp.asarray(sparse.T.toarray())):
+    wide = scipy.sparse.csr_matrix(sparse.T)
+    ours = BCOO.from_scipy_sparse(wide), BCSR.from_scipy_sparse(wide), jnp.asarray(wide.toarray())
+    for left in (sparse.T, wide, *ours):
         assert_close(left @ S.T, (dense @ sparse).T)
+    assert_close(ours[0] @ A, wide @ A)
     assert_close(Y.T @ S, Y.T @ dense)
     assert_close(S.T @ scipy.sparse.csr_array(Y), dense.T @ Y)
     assert_close(S @ list(range(N)), dense @ np.arange(N))
@@ -171,6 +177,8 @@ def test_weights_and_flags(key):
         (lambda key: sj.CountSketch(key, M, N).apply(A, -1), "start"),
         (lambda key: sj.Gaussian(key, 5, M) @ sj.MSketch(key, M, N), "weighted"),
         (lambda key: sj.Gaussian(key, 5, 6) @ sj.SRHT(key, M, N), "cannot compose"),
+        (lambda key: sj.SRHT(key, M, N) @ sj.SRHT(key, M, N).T, "no transpose"),
+        (lambda key: sj.SRHT(key, M, N).T @ sj.SRHT(key, M, N), "no transpose"),
         (lambda key: sj.sketch_size(sj.MSketch, 5), "got MSketch"),
         (lambda key: sj.sketch_size(sj.SRHT, 5, eps=0), "eps"),
     ],

@@ -36,6 +36,14 @@ def test_leverage_over_several_blocks_of_an_ill_conditioned_matrix(key):
     assert_allclose(sj.leverage_scores(key, mixed), leverage(tall), rtol=1e-6)
 
 
+def test_float64_timestamps_keep_their_digits_while_x64_is_off(key, x64_off):
+    times = np.r_[np.arange(499) % 7, 60]  # all equal in float32
+    centred = np.c_[np.ones(500), times, A]
+    stamped = centred + 1.7e9 * np.eye(7)[1]
+    assert_allclose(sj.leverage_scores(key, stamped), leverage(centred), atol=1e-6)
+    assert 499 in sj.leverage_sample(key, 40, stamped).indices
+
+
 def test_leverage_derivatives(key):
     small = jnp.asarray(rng.standard_normal((9, 3)))
     check_grads(jax.jit(lambda A: sj.leverage_scores(key, A)), (small,), order=1)

@@ -64,7 +64,8 @@ def test_expected_gram_is_the_identity(family):
 
 @pytest.mark.parametrize("family", [*EMBEDDINGS, sj.leverage_sample])
 def test_embedding_holds_at_the_advised_size(family):
-    n, d, eps, delta = 2048, 4, 0.25, 0.05
+    # A Gaussian sketch is slow, and its errors do not depend on n.
+    n, d, eps, delta = 64 if family is sj.Gaussian else 2048, 4, 0.25, 0.05
     m = sj.sketch_size(family, d, eps, delta)
     generic = np.linalg.qr(np.random.default_rng(0).standard_normal((n, d)))[0]
     identity, waves = np.eye(n), scipy.linalg.hadamard(n) / n**0.5
@@ -135,13 +136,16 @@ def test_one_msketch_serves_every_nice_loss(key):
     b += 100 * rng.standard_normal(len(A)) * (rng.random(len(A)) < 0.05)
     S = sj.MSketch(key, 3000, len(A))
 
+    weight = jax.jit(lambda loss, r: loss.weight(r))
+
     def solve(A, b, weights, loss, x):
         for _ in range(30 if len(A) == 3000 else 5):
-            scaled = A.T * np.asarray(weights * loss.weight(b - A @ x))
+            scaled = A.T * (weights * np.asarray(weight(loss, b - A @ x)))
             x = np.linalg.solve(scaled @ A, scaled @ b)
         return x
 
+    small = jax.device_get((S @ A, S @ b, S.weights))
     for loss in (Huber(), L1L2(), Fair()):
-        rough = solve(np.asarray(S @ A), np.asarray(S @ b), S.weights, loss, np.zeros(12))
+        rough = solve(*small, loss, np.zeros(12))
         best = solve(A, b, 1.0, loss, np.full(12, 100.0))
         assert loss(b - A @ rough).sum() < 1.02 * loss(b - A @ best).sum()
