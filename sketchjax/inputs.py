@@ -1,7 +1,7 @@
 """From data as users hold it to the arrays that solvers take."""
 
 import operator
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +40,11 @@ def _host_array(value: Any, name: str) -> np.ndarray:
         array = np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} is not a rectangular array: {error}") from None
-    return _from_objects(array, name) if array.dtype == object else array
+    if array.dtype != object:
+        return array
+    # pandas' NA refuses to become a float.
+    missing = np.asarray(value.isna()) if hasattr(value, "isna") else False
+    return _from_objects(np.where(missing, np.nan, array), name)
 
 
 def _frame_array(frame: Any, name: str) -> np.ndarray:
@@ -109,5 +113,5 @@ def as_key(key: Any) -> jax.Array:
         if jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
             if key.ndim:
                 raise ValueError(f"key must be a single key, got shape {key.shape}; use vmap")
-            return jnp.asarray(key)
+            return cast(jax.Array, key)
     raise TypeError(f"key must be a PRNG key such as jax.random.key(0), got {type(key).__name__}")

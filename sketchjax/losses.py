@@ -14,13 +14,16 @@ from sketchjax.tracing import is_traced
 
 __all__ = ["L0", "L1", "L1L2", "L2", "Cauchy", "Fair", "Huber", "Loss", "Lp", "Quantile", "Tukey"]
 
+# So many cut-offs hide a 1 in float64, and their square is finite in float32.
+_FAR = 1e18
+
 
 class Loss:
     """The base of every loss.
 
     For a loss of your own, define `__call__` elementwise and set `convex`. The derivatives follow
     by automatic differentiation. Numeric attributes are pytree leaves, so they can be
-    differentiated and vmapped.
+    differentiated and vmapped. Losses of one class with the same parameters are equal.
 
     >>> class LogCosh(Loss):
     ...     convex = True
@@ -82,6 +85,20 @@ class Loss:
         with jax.ensure_compile_time_eval():
             probe = jnp.geomspace(1e-3, 1e3, 13)
             return bool(np.allclose(self(probe), self(-probe), rtol=1e-4))
+
+    def __eq__(self, other: object) -> bool:
+        return self._identity() == other._identity() if isinstance(other, Loss) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def _identity(self) -> tuple[Any, ...]:
+        """A traced parameter has no value to compare, so it equals only itself."""
+        leaves, structure = jax.tree.flatten(self)
+        return structure, *(
+            id(leaf) if is_traced(leaf) else (np.shape(leaf), *np.ravel(leaf).tolist())
+            for leaf in leaves
+        )
 
     def __repr__(self) -> str:
         fields = ", ".join(f"{k}={v}" for k, v in vars(self).items() if v is not None)
@@ -181,7 +198,9 @@ class Lp(_Symmetric):
 
     def __call__(self, r: ArrayLike) -> jax.Array:
         r = _floating(r)
-        return jnp.where(r == 0, 0, jnp.abs(jnp.where(r == 0, 1, r)) ** self.p)
+        power = jnp.abs(jnp.where(r == 0, 1, r)) ** self.p
+        # Only the square has a curvature at 0 that is finite and not zero.
+        return jnp.where(r == 0, jnp.where((r == 0) & (self.p == 2), r, 0) ** 2, power)
 
 
 class Quantile(Loss):
@@ -227,6 +246,10 @@ class _WithCutoff(_Symmetric):
     def in_range(self) -> ArrayLike:
         return (self.c > 0) & (self.c < math.inf)
 
+    def _bounded(self, r: ArrayLike) -> jax.Array:
+        """Past this bound ψ has reached its limit, and r times its weight could be ∞·0."""
+        return _clip(_floating(r), -_FAR * self.c, _FAR * self.c)
+
 
 class Huber(_WithCutoff):
     """r²/2 up to c, then c·|r| − c²/2."""
@@ -257,12 +280,13 @@ class L1L2(_WithCutoff):
         super().__init__(c)
 
     def __call__(self, r: ArrayLike) -> jax.Array:
-        r = _floating(r)
-        weight = L1L2.weight(self, r)
-        return r * (r * weight) / (1 + weight)
+        near = self._bounded(r)
+        weight = L1L2.weight(self, near)
+        return _floating(r) * (near * weight) / (1 + weight)
 
     def psi(self, r: ArrayLike) -> jax.Array:
-        return _floating(r) * self.weight(r)
+        near = self._bounded(r)
+        return near * self.weight(near)
 
     def curvature(self, r: ArrayLike) -> jax.Array:
         return self.weight(r) ** 3
@@ -287,10 +311,12 @@ class Fair(_WithCutoff):
         # Near 0 the difference cancels. With y = t/(2 + t), log(1 + t) = 2·atanh(y).
         y = jnp.minimum(t, 0.2) / (2 + t)
         series = sum(y ** (2 * k) / (2 * k + 3) for k in range(8))
-        return self.c**2 * jnp.where(t < 0.1, t * y - 2 * y**3 * series, t - jnp.log1p(t))
+        large = t - jnp.log1p(jnp.minimum(t, _FAR))
+        return self.c**2 * jnp.where(t < 0.1, t * y - 2 * y**3 * series, large)
 
     def psi(self, r: ArrayLike) -> jax.Array:
-        return _floating(r) * self.weight(r)
+        near = self._bounded(r)
+        return near * self.weight(near)
 
     def curvature(self, r: ArrayLike) -> jax.Array:
         return self.weight(r) ** 2
@@ -336,14 +362,14 @@ class Cauchy(_WithCutoff):
         return self.c**2 * jnp.where(far, jnp.log(jnp.where(far, jnp.abs(t), 1)), near)
 
     def psi(self, r: ArrayLike) -> jax.Array:
-        return _floating(r) * self.weight(r)
+        return self._bounded(r) * self.weight(r)
 
     def curvature(self, r: ArrayLike) -> jax.Array:
         weight = self.weight(r)
         return weight * (2 * weight - 1)
 
     def weight(self, r: ArrayLike) -> jax.Array:
-        return 1 / (1 + _clip(_floating(r) / self.c, -1e18, 1e18) ** 2)
+        return 1 / (1 + _clip(_floating(r) / self.c, -_FAR, _FAR) ** 2)
 
 
 class L0(_Symmetric):

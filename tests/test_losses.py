@@ -50,14 +50,16 @@ def test_derivatives_match_finite_differences(loss):
 @pytest.mark.parametrize("loss", LOSSES, ids=repr)
 def test_finite_at_zero_with_gradients(loss):
     def total(loss, r):
-        return loss(r) + loss.psi(r) + loss.weight(r)
+        return loss(r) + loss.psi(r) + loss.weight(r), loss(0)
 
-    chex.assert_tree_all_finite(jax.jit(jax.value_and_grad(total, (0, 1)))(loss, jnp.float32(0)))
-    assert loss(0) == 0
+    found = jax.jit(jax.value_and_grad(total, (0, 1), has_aux=True))(loss, np.float32(0))
+    assert np.isfinite(jax.device_get(jax.tree.leaves(found))).all() and float(found[0][1]) == 0
 
 
 def test_huber_is_that_of_optax():
-    np.testing.assert_allclose(Huber(0.8)(R), optax.losses.huber_loss(R, delta=0.8))
+    np.testing.assert_allclose(
+        jax.jit(Huber(0.8))(R), jax.jit(optax.losses.huber_loss)(R, delta=0.8)
+    )
 
 
 @pytest.mark.parametrize("loss", [L1L2(), Fair(), Cauchy(), Tukey(), Huber()], ids=repr)
@@ -107,3 +109,29 @@ def test_a_subclass_with_a_new_formula_gets_new_derivatives():
             return super().__call__(r) + r / 2
 
     assert Tilted(1.0).psi(3.0) == 1.5 and not Tilted().symmetric
+
+
+def test_infinite_residuals_give_the_limits():
+    losses = [L1L2(2.0), Fair(2.0), Huber(2.0), Cauchy(2.0), Tukey(2.0)]
+    ends = jax.jit(lambda r: [(loss(r), loss.psi(r)) for loss in losses])
+    for dtype in np.float32, np.float64:
+        values, slopes = np.swapaxes(ends(np.array([-np.inf, np.inf], dtype)), 0, 1)
+        np.testing.assert_allclose(values.T, [[np.inf] * 4 + [4 / 6]] * 2, rtol=1e-6)
+        np.testing.assert_allclose(slopes, [[-2, 2]] * 3 + [[0, 0]] * 2, atol=1e-6)
+
+
+def test_powers_have_their_curvature_at_zero():
+    curvature = jax.jit(lambda loss: jax.grad(loss.psi)(0.0))
+    assert [curvature(Lp(p)) for p in (2.0, 3.0)] == [2, 0]
+
+
+def test_losses_are_equal_by_class_and_parameters():
+    same = {Huber(2), Huber(2.0), Huber(np.float64(2)), Huber(jnp.asarray(2.0))}
+    assert same == {Huber(2.0)} and L1() == L1() and Huber(np.ones(2)) == Huber(jnp.ones(2))
+    assert Huber(2.0) not in (Huber(), Fair(2.0), Huber(np.full(1, 2.0)), 2.0, None)
+    assert Quantile() != Quantile(smooth=1.0)
+
+    def traced(c):
+        assert len({Huber(c), Huber(c), Huber(c + 1), Huber()}) == 3
+
+    jax.eval_shape(traced, 1.0)

@@ -60,12 +60,20 @@ class Fit(HasStatus):
             return to_caller(_predict(matrix, self.coef, self.intercept))
 
     def check_columns(self, A: Any) -> None:
-        """Raise unless this is one fit, and a frame A has the columns that it was made on."""
+        """Raise unless this is one fit, and a frame or a labelled row has the fit's columns."""
         if self.coef.ndim != 1 + self.target_axes:
             raise ValueError("this Fit holds a batch of fits; use it under jax.vmap")
-        names = column_names(A)
+        names = column_names(A) or self._row_labels(A)
         if names is not None and self.names is not None and names != self.names:
             raise ValueError(f"A has the columns {names}, but the fit was made on {self.names}")
+
+    def _row_labels(self, row: Any) -> tuple[str, ...] | None:
+        """The index of a pandas Series, unless it only numbers the entries."""
+        index = getattr(row, "index", None)
+        if not hasattr(index, "dtype") or self.names is None or len(row) != len(self.names):
+            return None
+        labels = tuple(map(str, row.index))
+        return None if row.index.dtype.kind in "iu" and set(labels) != set(self.names) else labels
 
     def __repr__(self) -> str:
         if is_traced(self) or not hasattr(self.coef, "shape"):
