@@ -61,15 +61,18 @@ def summarize(
                 f"A and b call for coefficients of shape {shape}, not {fit.coef.shape}"
             )
         labels, count = (None, 0) if clusters is None else _numbered(clusters, len(task.b))
-        fitted = Start(*(value.astype(dtype) for value in (fit.coef, fit.intercept, fit.scale)))
-        *errors, status = _errors(task, fitted, labels, count, kind)
-        # A problem that the fit has flagged already keeps its NaN results.
-        status = (
-            status * np.isfinite(np.asarray(fit.scale)) if not is_traced((status, fit)) else status
-        )
+        fitted = Start(*(_as_type(value, dtype) for value in (fit.coef, fit.intercept, fit.scale)))
+        errors, status = _errors(task, fitted, labels, count, kind)
+        if not is_traced((status, fit.scale)):
+            # A problem that the fit has flagged already keeps its NaN results.
+            status = np.asarray(status) * np.isfinite(np.asarray(fit.scale))
         report(status, "summarize", throw=True, explain=lambda: describe_bad_values(task))
         fields: tuple[Any, ...] = (fit, *to_caller(errors), "cluster-robust" if count else kind)
         return Summary(*fields)
+
+
+def _as_type(value: Any, dtype: np.dtype) -> Any:
+    return value if value.dtype == dtype else value.astype(dtype)
 
 
 def check_request(fit: Fit, kind: str, clustered: bool) -> None:
@@ -87,15 +90,27 @@ def check_request(fit: Fit, kind: str, clustered: bool) -> None:
         warnings.warn(message, stacklevel=3)
 
 
+def cluster_labels(clusters: Any, rows: int, name: str = "clusters") -> Any:
+    """One label for each row, checked."""
+    labels = clusters if is_traced(clusters) else np.asarray(clusters)
+    if labels.shape != (rows,):
+        raise ValueError(f"{name} must have shape ({rows},) to match A, got {labels.shape}")
+    if is_traced(labels):
+        return labels
+    if hasattr(clusters, "isna"):
+        missing = clusters.isna().any()
+    else:
+        missing = (labels != labels).any() or (labels.dtype == object and None in labels)
+    if missing:
+        raise ValueError(f"{name} has missing labels")
+    return labels
+
+
 def _numbered(clusters: Any, rows: int) -> tuple[Any, int]:
     """Each row's cluster as a number, and a bound on those numbers."""
-    clusters = clusters if is_traced(clusters) else np.asarray(clusters)
-    if clusters.shape != (rows,):
-        raise ValueError(f"clusters must have shape ({rows},) to match A, got {clusters.shape}")
+    clusters = cluster_labels(clusters, rows)
     if is_traced(clusters):
         return jnp.unique(clusters, return_inverse=True, size=rows)[1], rows
-    if (clusters != clusters).any() or (clusters.dtype == object and None in clusters):
-        raise ValueError("clusters has missing labels")
     labels, numbers = np.unique(clusters, return_inverse=True)
     if len(labels) < 2:
         raise ValueError("clusters must have at least two distinct labels")
@@ -103,8 +118,8 @@ def _numbered(clusters: Any, rows: int) -> tuple[Any, int]:
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
-def _errors(task: Task, fitted: Start, labels: Any, count: int, kind: str) -> Errors:
-    def every_target(task: Task, fitted: Start, labels: Any) -> Errors:
+def _errors(task: Task, fitted: Start, labels: Any, count: int, kind: str) -> tuple[Errors, Any]:
+    def every_target(task: Task, fitted: Start, labels: Any) -> tuple[Errors, Any]:
         return task.for_each_target(
             lambda single, fitted: standard_errors(single, fitted, kind, labels, count), fitted
         )

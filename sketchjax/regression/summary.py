@@ -1,5 +1,7 @@
 """Standard errors, intervals and their printed table."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -49,9 +51,7 @@ class Summary:
             raise ValueError(f"level must lie strictly between 0 and 1, got {level}")
         self.fit.check_columns(None)
         with host_precision(stderr) as to_caller:
-            margin = _student_quantile(level, self.dof) * stderr
-            limits = jnp.stack([value - margin, value + margin], axis=-1 - self.fit.target_axes)
-            return to_caller(limits)
+            return to_caller(_limits(value, stderr, level, self.dof, -1 - self.fit.target_axes))
 
     def __repr__(self) -> str:
         fit = self.fit
@@ -88,6 +88,14 @@ def _table(names: list[str], columns: np.ndarray, dof: float) -> list[str]:
         name.ljust(width) + "".join(f"{value:13.6g}" for value in row)
         for name, row in zip(names, rows, strict=True)
     ]
+
+
+@functools.partial(jax.jit, static_argnums=4)
+def _limits(
+    value: jax.Array, stderr: jax.Array, level: float, dof: jax.Array, axis: int
+) -> jax.Array:
+    margin = _student_quantile(level, dof) * stderr
+    return jnp.stack([value - margin, value + margin], axis)
 
 
 @jax.jit

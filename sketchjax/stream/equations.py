@@ -105,7 +105,9 @@ def tied_rows(r: jax.Array, focus: Focus) -> jax.Array:
     return jnp.abs(r) <= 16 * focus.level + _TIE * focus.typical
 
 
-def _claims(task: Task, each: Sums, r: jax.Array, leverage: jax.Array, focus: Focus) -> jax.Array:
+def _claims(
+    task: Task, each: Sums, r: jax.Array, leverage: jax.Array, focus: Focus
+) -> list[jax.Array]:
     """Reasons to keep a row. Its residual moves with x in proportion to √leverage."""
     norm, r = jnp.sqrt(leverage), r[:, 0]
     claims = [leverage, norm * jnp.abs(each.vectors[0])]
@@ -116,7 +118,7 @@ def _claims(task: Task, each: Sums, r: jax.Array, leverage: jax.Array, focus: Fo
         claims += [norm / (jnp.abs(r) + focus.floor + focus.point.scale)]
     if has_median(task):
         claims += [norm / (jnp.abs(_median_gap(r, focus)) + focus.floor)]
-    return jnp.stack(claims) * _weights(task)
+    return [claim * _weights(task) for claim in claims]
 
 
 @jax.jit
@@ -132,7 +134,7 @@ def focus_on(task: Task, frame: Frame, point: Point, reach: Any, count: Any) -> 
     typical = jnp.where(inexact.sum() > 0, jnp.maximum(median, level), level)
     focus = Focus(point, level, typical, jnp.maximum(_NEAREST * reach * typical, level), level)
     claims = _claims(task, terms(task, design, r, focus), r, frame.leverage(task.matrix), focus)
-    return focus._replace(shares=1 / positive_or(claims.sum(1), problem.total / count))
+    return focus._replace(shares=1 / positive_or(jnp.stack(claims).sum(1), problem.total / count))
 
 
 @jax.jit
@@ -146,7 +148,9 @@ def measure(
         task = model.replace(matrix=matrix, b=b, weights=w)
         r = residuals(task, design, focus.point)
         each = terms(task, design, r, focus)
-        importance = (focus.shares[:, None] * _claims(task, each, r, leverage, focus)).sum(0)
+        importance: Any = sum(
+            map(jnp.multiply, focus.shares, _claims(task, each, r, leverage, focus))
+        )
         return r, importance, (add_up(design, each, w), cost(task, r[:, 0], focus.point.scale))
 
     r, importance, sums = jax.vmap(one_target, (1, 1, 0), (1, 0, 0))(b, w, focus)

@@ -10,10 +10,10 @@ import numpy as np
 from sketchjax.inputs import Matrix, as_size
 from sketchjax.linalg.dense import dot
 from sketchjax.linalg.design import Design
-from sketchjax.linalg.whitening import Whitening, raw_design, whiten
+from sketchjax.linalg.whitening import Whitening, inverse_root, raw_design, whiten
 from sketchjax.regression.arguments import MAX_FACTOR_WIDTH
-from sketchjax.stream.reservoir import Reservoir
-from sketchjax.stream.rows import DOUBLE, Rows, count, to_device
+from sketchjax.stream.reservoir import Reservoir, for_the_stream
+from sketchjax.stream.rows import DOUBLE, Rows, count, join, to_device
 from sketchjax.stream.source import Source
 from sketchjax.tracing import pytree, static
 
@@ -88,17 +88,20 @@ def first_pass(rng: np.random.Generator, source: Source, intercept: bool, size: 
     def whitened(rows: Rows, dtype: np.dtype) -> tuple[Whitening, Matrix, np.ndarray]:
         mixed = (rows["w"] * shares).sum(1) * (size / len(shares))
         matrix, weights = to_device(rows | {"w": mixed}, capacity, "w", dtype=dtype)
-        k = source.width + intercept
-        mix = np.eye(k) if k <= _PROBES else rng.normal(size=(k, _PROBES)) / _PROBES**0.5
-        return whiten_sample(matrix, weights, intercept), matrix, mix / k**0.5
+        matrix = jax.device_put(matrix)
+        return (
+            whiten_sample(matrix, weights, intercept),
+            matrix,
+            _mix(rng, source.width + intercept),
+        )
 
-    def rescore(rows: Rows) -> Rows:
+    def rescore(parts: list[Rows]) -> np.ndarray:
         nonlocal frame, shares
         shares = 1 / np.where(total > 0, total, 1e-100)
-        weights = rows["w"] / rows["chance"][:, None]
-        white, matrix, mix = whitened(rows | {"w": weights}, DOUBLE)
+        rows = join(parts, capacity)
+        white, matrix, mix = whitened(for_the_stream(rows), DOUBLE)
         frame = _alert_frame(white, matrix, mix, intercept)
-        return rows | {"importance": importance(rows, matrix)}
+        return importance(rows, matrix)
 
     reservoir = Reservoir(rng, size, rescore)
     origin, moments = None, np.zeros((2, source.width))
@@ -123,6 +126,26 @@ def first_pass(rng: np.random.Generator, source: Source, intercept: bool, size: 
     white, _, mix = whitened(rows, source.dtype)
     probes = jnp.asarray(np.asarray(white.basis) * np.asarray(white.kept) @ mix)
     return Pilot(rows, size, Frame(white, probes, intercept), total, present, spread)
+
+
+def reweighted(rng: np.random.Generator, frame: Frame, matrix: Matrix, weights: Any) -> Frame:
+    """`frame`, with leverage measured against these weighted rows."""
+    return _reweighted(frame, matrix, weights, _mix(rng, len(frame.probes)))
+
+
+@jax.jit
+def _reweighted(frame: Frame, matrix: Matrix, weights: jax.Array, mix: jax.Array) -> Frame:
+    basis = frame.white.basis * frame.white.kept
+    gram = frame.design(matrix).gram(weights / weights.sum(), basis)
+    probes = dot(basis, dot(inverse_root(gram + jnp.diag(~frame.white.kept)), mix))
+    usable = jnp.isfinite(probes).all()
+    return Frame(frame.white, jnp.where(usable, probes, frame.probes), frame.intercept)
+
+
+def _mix(rng: np.random.Generator, k: int) -> np.ndarray:
+    """A few columns that turn the squared norm of k numbers into their mean square, roughly."""
+    mix = np.eye(k) if k <= _PROBES else rng.normal(size=(k, _PROBES)) / _PROBES**0.5
+    return mix / k**0.5
 
 
 _leverage = jax.jit(Frame.leverage)

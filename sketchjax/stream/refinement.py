@@ -17,9 +17,9 @@ from sketchjax.regression.task import Task, is_kinked, objective
 from sketchjax.status import Status
 from sketchjax.stream.calibration import calibrate
 from sketchjax.stream.equations import Focus, Point, cost, focus_on, measure
-from sketchjax.stream.pilot import Frame, Pilot
+from sketchjax.stream.pilot import Frame, Pilot, reweighted
 from sketchjax.stream.reservoir import Reservoir
-from sketchjax.stream.rows import Rows, count, padded, target_tasks, to_device
+from sketchjax.stream.rows import Rows, computed, count, padded, target_tasks, to_device
 from sketchjax.stream.sample_fit import Answer
 from sketchjax.stream.source import Source
 from sketchjax.stream.sums import added, stacked
@@ -42,8 +42,8 @@ def refine_by_samples(
     max_steps: int,
 ) -> tuple[dict[int, Answer], dict[int, int]]:
     """The answers by target, and the steps of those that have settled."""
+    assert pilot.frame is not None
     frame, kinked = pilot.frame, is_kinked(model.loss)
-    assert frame is not None
     limits = tol, float(np.finfo(source.dtype).eps) / np.finfo(np.float64).eps
     foci: dict[int, Focus] = {}
     settled: dict[int, int] = {}
@@ -59,7 +59,7 @@ def refine_by_samples(
         """Step to the optimum of the calibrated sample, and say whether that ends it."""
         focus, (sums, exact_cost) = foci[j], jax.tree.map(lambda total: total[j], totals)
         task = task.replace(weights=calibrate(task, frame, r, certain, focus, sums))
-        answer = solve(j, task, Point(focus.point.xs[: 1 if kinked else 2], focus.point.scale))
+        answer = solve(j, task, Point(focus.point.xs[0 if kinked else -1][None], focus.point.scale))
         still, flat, before = _compare(task, frame, r, focus, answer.point, *limits)
         answers[j] = answer._replace(cost=exact_cost + (answer.cost - np.asarray(before)))
         if answer.status >= Status.NONFINITE:
@@ -73,14 +73,24 @@ def refine_by_samples(
         return standstills[j] > 0
 
     def take_step(step: int) -> None:
+        nonlocal frame
         some = next(iter(foci.values()))
         idle = some._replace(shares=0 * some.shares)
         each = [foci.get(j, idle) for j in range(len(pilot.total))]
-        rows, totals = _survey(rng, source, model, pilot, each)
+        rows, totals = _survey(rng, source, model, frame, pilot.size, each)
         task_of = target_tasks(model, rows, pilot.size)
         r, certain = (
             padded(part, task_of(0).shape[0]) for part in (rows["r"], rows["chance"] == 1)
         )
+        if step == 1:
+            # Where large rows have large residuals, they do not hide the leverage of the others.
+            weights = sum(
+                np.asarray(task_of(j).weights)
+                / pilot.total[j]
+                / (1 + np.abs(r[:, j, 0]) / focus.typical)
+                for j, focus in foci.items()
+            )
+            frame = reweighted(rng, frame, task_of(0).matrix, weights)
         for j in list(foci):
             if advance(j, task_of(j), r[:, j], certain, totals):
                 settled[j] = step
@@ -97,16 +107,24 @@ def refine_by_samples(
 
 
 def _survey(
-    rng: np.random.Generator, source: Source, model: Task, pilot: Pilot, foci: list[Focus]
+    rng: np.random.Generator,
+    source: Source,
+    model: Task,
+    frame: Frame,
+    size: int,
+    foci: list[Focus],
 ) -> tuple[Rows, Any]:
     """One pass: a sample with its residuals "r", and each target's sums and cost."""
-    # Each claim's importance adds up to about 1, but some fall on too few rows to fill their part.
+    # Each claim's importance adds up to about 1, but ties may be too few to fill their part.
     claims = sum(np.count_nonzero(focus.shares) for focus in foci)
-    reservoir = Reservoir(rng, pilot.size, threshold=0.6 * claims / pilot.size)
+    filled = 0.6 if is_kinked(model.loss) else 0.9
+    reservoir = Reservoir(rng, size, threshold=filled * claims / size)
     totals, (model, focus) = None, jax.device_put((model, stacked(foci)))
-    for chunk in source.chunks():
-        arrays = to_device(chunk, source.length, "b", "w")
-        r, importance, sums = jax.device_get(measure(model, pilot.frame, *arrays, focus))
+
+    def measured(chunk: Rows) -> Any:
+        return measure(model, frame, *to_device(chunk, source.length, "b", "w"), focus)
+
+    for chunk, (r, importance, sums) in computed(source.chunks(), measured):
         reservoir.offer(chunk | {"r": r[: count(chunk)]}, importance[: count(chunk)])
         totals = added(totals, sums)
     return reservoir.sample(), totals

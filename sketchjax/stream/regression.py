@@ -144,7 +144,7 @@ def _fit_stream(
     assert frame is not None
     columns = independent_columns(model, frame)
 
-    def solve(target: int, task: Task, start: Point | None) -> Answer:
+    def solve(target: int, task: Task, start: Point) -> Answer:
         return jax.device_get(
             fit_sample(key, task, frame, columns, pilot.observations[target], start)
         )
@@ -175,8 +175,8 @@ def _first_answers(
         )
     for j in targets:
         given, usable = Point(xs[j][None], scales[j]), np.isfinite(xs[j]).all()
-        # A convex solver ignores a start of NaN, so one program serves all its steps.
-        answers[j] = solve(j, task_of(j), given if usable or model.loss.convex else None)
+        # The solver ignores a start of NaN, so one program serves all its steps.
+        answers[j] = solve(j, task_of(j), given)
         if refined and usable and model.loss.convex:
             scale = scales[j] if has_median(model) and scales[j] > 0 else answers[j].point.scale
             answers[j] = answers[j]._replace(point=Point(given.xs, scale))

@@ -1,8 +1,10 @@
 """Rows on the host, and their way to the device in shapes that compile once."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import jax
 import numpy as np
 import scipy.sparse
 
@@ -17,6 +19,7 @@ Rows = dict[str, Any]
 DOUBLE = np.dtype(np.float64)
 # Padding entries alternate between two spare rows, so that they make no long row for `gram`.
 _SPARE_ROWS = 2
+_ALIGNMENT = 64
 
 
 def count(rows: Rows) -> int:
@@ -27,54 +30,93 @@ def take(rows: Rows, index: Any) -> Rows:
     return {name: array[index] for name, array in rows.items()}
 
 
-def join(parts: list[Rows]) -> Rows:
-    if len(parts) == 1:
-        return parts[0]
+def join(parts: list[Rows], length: int = 0) -> Rows:
+    """With a dense A, rows of zeros follow up to `length`, which saves `to_device` a copy."""
+    if any(map(scipy.sparse.issparse, parts[0].values())):
+        length = 0
+    return {name: _stack([part[name] for part in parts], length) for name in parts[0]}
 
-    def stack(arrays: list[Any]) -> Any:
-        sparse = scipy.sparse.issparse(arrays[0])
-        return scipy.sparse.vstack(arrays, "csr") if sparse else np.concatenate(arrays)
 
-    return {name: stack([part[name] for part in parts]) for name in parts[0]}
+def _stack(arrays: list[Any], length: int, dtype: np.dtype | None = None) -> Any:
+    if scipy.sparse.issparse(arrays[0]):
+        return scipy.sparse.vstack(arrays, "csr")
+    dtype, size = np.result_type(*arrays) if dtype is None else dtype, sum(map(len, arrays))
+    shape = max(size, length), *arrays[0].shape[1:]
+    result = _aligned_empty(shape, dtype) if dtype.kind == "f" else np.empty(shape, dtype)
+    np.concatenate(arrays, out=result[:size])
+    result[size:] = 0
+    return result
 
 
 def regroup(pieces: Iterable[Rows], length: int) -> Iterator[Rows]:
-    """The same rows in chunks of `length`, and a shorter last one."""
+    """The same rows in chunks of `length`, and a shorter last one.
+
+    Chunks are copies, since a source may write its next block over this one. A dense A is copied
+    just once, to where the device can use it.
+    """
     held: list[Rows] = []
-    room = length
+    filled, dense = 0, None
+
+    def chunk() -> Rows:
+        return join(held) | ({} if dense is None else {"A": dense[:filled]})
+
     for piece in pieces:
-        while count(piece) >= room:
-            yield join([*held, take(piece, slice(room))])
-            held, piece, room = [], take(piece, slice(room, None)), length
-        if count(piece):
-            # A source may write its next block over this one.
-            held.append({name: array.copy() for name, array in piece.items()})
-            room -= count(piece)
+        done = 0
+        while done < count(piece):
+            part = take(piece, slice(done, done + length - filled))
+            size = count(part)
+            if not scipy.sparse.issparse(part["A"]):
+                dense = _aligned_empty((length, part["A"].shape[1])) if dense is None else dense
+                dense[filled : filled + size] = part.pop("A")
+            held.append({name: array.copy() for name, array in part.items()})
+            done, filled = done + size, filled + size
+            if filled == length:
+                yield chunk()
+                held, filled, dense = [], 0, None
     if held:
-        yield join(held)
+        yield chunk()
 
 
-def padded(array: np.ndarray, length: int) -> np.ndarray:
+def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype = DOUBLE) -> np.ndarray:
+    """On a CPU, JAX adopts such an array without a copy."""
+    size = math.prod(shape) * dtype.itemsize
+    buffer = np.empty(size + _ALIGNMENT, np.uint8)
+    return buffer[-buffer.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
+
+
+def padded(array: np.ndarray, length: int, dtype: np.dtype | None = None) -> np.ndarray:
     """`array` with rows of zeros up to `length`."""
-    missing = length - len(array)
-    return np.pad(array, [(0, missing)] + [(0, 0)] * (array.ndim - 1)) if missing else array
+    return np.asarray(array, dtype) if len(array) >= length else _stack([array], length, dtype)
 
 
 def to_device(rows: Rows, length: int, *names: str, dtype: np.dtype = DOUBLE) -> tuple[Any, ...]:
-    """A as a `Matrix`, then the named arrays, all padded with zeros to at least `length` rows."""
+    """A as a `Matrix`, then the named arrays, all padded with zeros to at least `length` rows.
+
+    Dense arrays stay on the host, from where a jitted call takes them faster than `device_put`.
+    """
     A = rows["A"]
     matrix: Matrix
     if scipy.sparse.issparse(A):
         matrix = _padded_sparse(A, length, dtype)
     else:
-        matrix = Dense(on_device(padded(A, length), dtype))
-    return matrix, *(on_device(padded(rows[name], matrix.shape[0]), dtype) for name in names)
+        matrix = Dense(padded(A, length, dtype))  # type: ignore[arg-type]
+    return matrix, *(padded(rows[name], matrix.shape[0], dtype) for name in names)
+
+
+def computed(chunks: Iterable[Rows], compute: Callable[[Rows], Any]) -> Iterator[tuple[Rows, Any]]:
+    """Each chunk and its result on the host. The device works while the next chunk is read."""
+    waiting: list[tuple[Rows, Any]] = []
+    for chunk in chunks:
+        waiting.append((chunk, compute(chunk)))
+        if len(waiting) > 1:
+            yield jax.device_get(waiting.pop(0))
+    yield from jax.device_get(waiting)
 
 
 def target_tasks(model: Task, rows: Rows, length: int) -> Callable[[int], Task]:
     """The task of any one target on these rows, padded to `length`."""
     matrix, b, w = to_device(rows, length, "b", "w")
-    b, w = np.asarray(b), np.asarray(w)
+    matrix = jax.device_put(matrix)
     return lambda target: model.replace(matrix=matrix, b=b[:, target], weights=w[:, target])
 
 

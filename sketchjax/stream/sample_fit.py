@@ -39,7 +39,7 @@ def independent_columns(model: Task, frame: Frame) -> np.ndarray:
 
 @jax.jit
 def fit_sample(
-    key: jax.Array, task: Task, frame: Frame, columns: jax.Array, count: float, start: Point | None
+    key: jax.Array, task: Task, frame: Frame, columns: jax.Array, count: float, start: Point
 ) -> Answer:
     """The optimum in `columns`, where the weights of `task` stand for `count` observations."""
     assert task.weights is not None
@@ -53,7 +53,7 @@ def fit_sample(
         factor = count / task.weights.sum()
         ridge = None if task.ridge is None else task.ridge * factor
         small = small.replace(weights=task.weights * factor, ridge=ridge)
-    given = None if start is None else Start(*design.to_coefficients(start.xs[-1]), start.scale)
+    given = Start(*design.to_coefficients(start.xs[0]), start.scale)
     tol = None if is_kinked(task.loss) else jnp.asarray(_TOL)
     found = search(key, small, Options(start=given, tol=tol))
 

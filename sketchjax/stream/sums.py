@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from sketchjax.stream.rows import Rows, to_device
+from sketchjax.stream.rows import Rows, computed, to_device
 
 
 def added(total: Any, terms: Any) -> Any:
@@ -22,6 +22,6 @@ def stacked(trees: list[Any], axis: int = 0) -> Any:
 def sum_over(chunks: Iterable[Rows], length: int, terms: Callable[..., Any]) -> Any:
     """The sum of `terms(matrix, b, w)`."""
     total = None
-    for chunk in chunks:
-        total = added(total, terms(*to_device(chunk, length, "b", "w")))
+    for _, found in computed(chunks, lambda chunk: terms(*to_device(chunk, length, "b", "w"))):
+        total = added(total, found)
     return total

@@ -22,3 +22,8 @@ def drifting():
     b = (A - A[0]) @ [1, 2, 1e-4, 5] + rng.normal(size=ROWS) + 30 * (rng.random(ROWS) < 0.1)
     A.flags.writeable = b.flags.writeable = False
     return A, b
+
+
+@pytest.fixture(scope="module")
+def release_programs():
+    """These modules share their compiled programs."""

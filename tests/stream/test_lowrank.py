@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse
 
@@ -63,6 +64,11 @@ def test_bad_input(key):
         sj.stream.svd(key, [A, A * np.nan], 5, center=True)
     failed = sj.stream.svd(key, [A, A * np.nan], 5, center=True, throw=False)
     assert failed.status == sj.Status.NONFINITE and np.isnan(failed.s).all()
+    with pytest.raises(TypeError, match="not a tuple"):
+        sj.stream.svd(key, [(A, A[:, 0])], 5)
+    named = sj.stream.svd(key, [pd.DataFrame(A)], 5, center=True)
+    with pytest.raises(ValueError, match="where the fit has"):
+        named.transform(pd.DataFrame(A).iloc[:, ::-1])
     for blocks in [A[:, :4]], [A[:4]]:
         with pytest.raises(ValueError, match="rank must be at most"):
             sj.stream.svd(key, blocks, 5, center=True)

@@ -44,7 +44,8 @@ def test_the_answer_ignores_the_blocking_and_compiles_once(drifting, split, capl
     with jax.log_compiles():
         again = regress([(A[i : i + 777], b[i : i + 777]) for i in range(0, len(b), 777)])
     assert not caplog.records
-    np.testing.assert_array_equal(fit.coef, again.coef)
+    # Only a CPU promises to add in the same order each time.
+    np.testing.assert_allclose(fit.coef, again.coef, 0 if jax.default_backend() == "cpu" else 1e-7)
 
 
 def test_quantile_is_a_certified_vertex(drifting, split):
@@ -79,16 +80,29 @@ def test_power_loss_is_stationary(drifting, split):
     assert fit.steps < 10
 
 
-def test_tukey_matches_memory_under_bad_leverage(key, split):
+def test_tukey_is_the_mm_estimate_under_bad_leverage(split):
     rng = np.random.default_rng(2)
     A = rng.normal(size=(40_000, 4))
     b = A @ [1.0, 2, 3, 4] + rng.normal(size=len(A))
     A[:10_000] += 10
-    fit, reference = regress(split(A, b), Tukey()), sj.regress(key, A, b, Tukey(), intercept=True)
+    Z, x, scale = with_ones(A), np.arange(5.0), 1.5
+    for c in [1.54764] * 80 + [4.685] * 20:
+        r = b - Z @ x
+        slack = np.maximum(1 - (r / (c * scale)) ** 2, 0)
+        x += np.linalg.solve(Z.T * slack**2 @ Z, slack**2 * r @ Z)
+        scale *= ((1 - slack**3).sum() / ((len(b) - 5) / 2)) ** 0.5 if c < 2 else 1
+    fit = regress(split(A, b), Tukey())
     np.testing.assert_allclose(fit.coef, [1, 2, 3, 4], atol=0.05)
-    np.testing.assert_allclose(fit.coef, reference.coef, atol=1e-6)
-    np.testing.assert_allclose(fit.scale, reference.scale, rtol=1e-6)
+    np.testing.assert_allclose(fit.coef, x[1:], atol=1e-6)
+    np.testing.assert_allclose(fit.scale, scale, rtol=1e-6)
     assert fit.steps < 10
+
+
+def test_rows_of_very_different_sizes_take_few_passes(split):
+    rng = np.random.default_rng(6)
+    A, size = rng.normal(size=(40_000, 4)), np.geomspace(1, 1e4, 40_000)
+    A, b = A * size[:, None], (A.sum(1) + rng.standard_t(2, len(A))) * size
+    assert_huber_optimum(regress(split(A, b)), A, b)
 
 
 def test_ridge_least_squares_with_missing_targets(drifting, split):
@@ -125,7 +139,9 @@ def test_fixed_scale_and_ridge_on_sparse_blocks(split):
     blocks[2] = blocks[2][0].toarray(), blocks[2][1]
     fit = regress(blocks, scale=2.0, ridge=50.0)
     psi = np.clip(b - np.asarray(fit.predict(A)), -2 * 1.345, 2 * 1.345)
-    np.testing.assert_allclose(np.append(psi @ A - 50 * fit.coef, psi.sum()) / len(b), 0, atol=1e-7)
+    np.testing.assert_allclose(
+        np.append(psi @ A - 50 * np.asarray(fit.coef), psi.sum()) / len(b), 0, atol=1e-7
+    )
     assert fit.scale == 2 and fit.steps < 10
 
 
@@ -135,7 +151,7 @@ def test_collinear_float32_columns_get_the_least_norm(drifting, split):
     fit = regress(split(A, b))
     assert fit.coef.dtype == np.float32 and fit.rank == 4
     assert_huber_optimum(fit, A.astype(float), b, atol=1e-5)
-    scaled = fit.coef * A.var(0, dtype=float)
+    scaled = np.asarray(fit.coef) * A.var(0, dtype=float)
     np.testing.assert_allclose(scaled @ np.array([3, -1, -1, 0]), 0, atol=1e-5)
 
 
@@ -171,6 +187,11 @@ def test_frames_stay_float64_with_x64_off(drifting, split, x64_off):
     fit = regress(blocks)
     assert isinstance(fit.coef, np.ndarray) and fit.names == tuple("wxyz")
     assert_huber_optimum(fit, A, b)
+
+    row = pd.Series(A[0], list("wxyz"))
+    assert fit.predict(row) == fit.predict(pd.Series(A[0])) == fit.predict(A[0])
+    with pytest.raises(ValueError, match="the fit was made on"):
+        fit.predict(row[::-1])
 
 
 def test_a_memmap_is_read_in_pieces(drifting, tmp_path):

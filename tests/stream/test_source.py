@@ -52,6 +52,15 @@ def test_frames_must_keep_their_columns():
         read(labelled([(frame, b), (frame[["y", "x"]], b)]))
 
 
+@pytest.mark.parametrize("dtype", ["boolean", "Int64", "Float32"])
+def test_a_nullable_column_may_be_missing_at_weight_zero(dtype):
+    frame = pd.DataFrame({"x": b, "y": pd.array([1, 0, None, 1], dtype)})
+    (chunk,) = read(labelled([(frame, frame["y"], HOLE == 1)]))
+    assert chunk["A"][:, 1].tolist() == chunk["b"][:, 0].tolist() == [1, 0, 1]
+    with pytest.raises(ValueError, match="NaN or infinity in block 0, first in its row 2"):
+        read(labelled([(frame, b)]))
+
+
 @pytest.mark.parametrize(
     ("later", "message"),
     [
@@ -59,6 +68,7 @@ def test_frames_must_keep_their_columns():
         ([(A, b), (A, b, 2 * b)], "block 1 has changed"),
         ([(A, b)] * 3, "block 2 has changed"),
         ([(A, b)], "block 1 is missing from pass 2"),
+        ([], "each pass needs a fresh iterator"),
     ],
 )
 def test_a_changing_source_is_noticed(later, message):
@@ -74,7 +84,8 @@ def test_a_source_may_reuse_its_buffer_and_mix_formats():
         for value in 1, 2:
             buffer[:] = value
             yield buffer
-        yield from (BCOO.fromdense(3 * A[:2]), scipy.sparse.coo_matrix(4 * A[:2]), [[5, 5]] * 2)
+        yield BCOO((np.full(4, 3.0), np.argwhere(A[:2])), shape=(2, 2))
+        yield from (scipy.sparse.coo_matrix(4 * A[:2]), [[5, 5]] * 2)
 
     (chunk,) = read(Source(blocks, "test", labelled=False, once=False))
     np.testing.assert_array_equal(chunk["A"].ravel(), np.repeat([1, 2, 3, 4, 5], 4))
@@ -94,6 +105,8 @@ def test_an_iterator_is_refused_unread(key):
     [
         ([], {}, "no rows"),
         (A, {}, "blocks must be a list"),
+        (lambda: None, {}, "the function returned NoneType"),
+        ((A, b), {}, r"for a single block, pass \[\(A, b\)\]"),
         ([(A, b, 0 * b)], {}, "all weights are zero"),
         ([(np.ones((1, 2000)), b[:1])], {}, "at most 1024 columns"),
         ([(A, np.ones((4, 300)))], {}, "at most 256 columns"),
