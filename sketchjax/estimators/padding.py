@@ -10,6 +10,8 @@ import scipy.sparse
 
 _FEWEST_ROWS = 256
 _MOST_ENTRIES = 1 << 20
+# Up to this size, doubling the rows costs less than the call itself.
+_CHEAP_ENTRIES = 1 << 16
 _WIDTHS = (16, 32)
 # Beyond this many rows, spare columns would cost more than the call's own overhead.
 _MOST_WIDENED_ROWS = 1024
@@ -19,7 +21,7 @@ def bucket(shape: tuple[int, int], *, tight: bool = False) -> tuple[int, int] | 
     """The shape to pad to, or None for large or wide data. `tight` adds no columns and few rows."""
     count, width = shape
     power = 1 << (count - 1).bit_length()
-    step = max(_FEWEST_ROWS, power // 8 if tight else power)
+    step = max(_FEWEST_ROWS, power // 8 if tight or power * width > _CHEAP_ENTRIES else power)
     rows = -(-count // step) * step
     if not tight and rows <= _MOST_WIDENED_ROWS:
         width = next((size for size in _WIDTHS if size >= width), width)

@@ -3,18 +3,16 @@
 import dataclasses
 from typing import Any, Self
 
-import jax
 import numpy as np
 import scipy.sparse
 from sklearn.utils import Tags
 
 from sketchjax.estimators.components import Components
 from sketchjax.estimators.padding import bucket, padded
-from sketchjax.estimators.validation import checked_features, key_from
+from sketchjax.estimators.validation import checked_features, key_from, on_host
 from sketchjax.losses import L1, Loss
 from sketchjax.lowrank.entrywise import LowRank, robust_low_rank
 from sketchjax.lowrank.subspace import Subspace, robust_subspace
-from sketchjax.precision import host_precision
 
 
 class RobustPCA(Components):
@@ -73,14 +71,13 @@ class RobustPCA(Components):
         key, rank = key_from(self.random_state), self._checked_rank(X)
         loss = L1() if self.loss is None else self.loss
         options: dict[str, Any] = dict(scale=self.scale, tol=self.tol, max_steps=self.max_steps)
-        with host_precision(X):
-            if self.corruption == "rows":
-                center = True if self.center is None else self.center
-                result: Any = robust_subspace(key, X, rank, loss, center=center, **options)
-            else:
-                A, seen = _with_mask(X, bucket(X.shape))
-                result = robust_low_rank(key, A, rank, loss, weights=seen, **options)
-        self._result = result = jax.tree.map(lambda leaf: np.array(leaf)[()], result)
+        if self.corruption == "rows":
+            center = True if self.center is None else self.center
+            result: Any = robust_subspace(key, X, rank, loss, center=center, **options)
+        else:
+            A, seen = _with_mask(X, bucket(X.shape))
+            result = robust_low_rank(key, A, rank, loss, weights=seen, **options)
+        self._result = result = on_host(result)
         if isinstance(result, Subspace):
             self.components_, self.mean_ = np.asarray(result.basis).T, np.asarray(result.center)
         else:
@@ -95,8 +92,7 @@ class RobustPCA(Components):
         X = self._new_rows(X)
         if isinstance(self._result, LowRank):
             return self._by_entries(LowRank.outliers, X)[:, : X.shape[1]]
-        with host_precision(self.components_):
-            return np.array(self._result.outliers(X))
+        return np.array(self._result.outliers(X))
 
     def _coordinates(self, X: Any) -> np.ndarray:
         if isinstance(self._result, Subspace):
@@ -111,8 +107,7 @@ class RobustPCA(Components):
         shape = bucket(fitted, tight=True) or (fitted if fitted != X.shape else None)
         # The fit's own rows are not needed, and their number would key the compiled program.
         fit = dataclasses.replace(self._result, left=self._result.left[:0])
-        with host_precision(self.components_):
-            return np.array(method(fit, *_with_mask(X, shape)))[: X.shape[0]]
+        return np.array(method(fit, *_with_mask(X, shape)))[: X.shape[0]]
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -3,14 +3,19 @@
 import dataclasses
 from typing import Any, Self
 
-import jax
 import numpy as np
 from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
-from sklearn.utils import Tags, check_array, check_consistent_length
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from sketchjax.estimators.padding import bucket, padded
-from sketchjax.estimators.validation import checked_features, checked_weights, key_from
+from sketchjax.estimators.validation import (
+    checked_features,
+    checked_targets,
+    checked_weights,
+    key_from,
+    on_host,
+)
 from sketchjax.losses import Huber, Loss
 from sketchjax.regression import Summary, regress, summarize
 from sketchjax.regression.scale import NORMAL_MAD
@@ -77,7 +82,7 @@ class RobustRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             ridge=self.ridge, scale=self.scale, sketch=self.sketch, sketch_size=self.sketch_size,
             refine=self.refine, tol=self.tol, max_steps=self.max_steps,
         )  # fmt: skip
-        result = jax.tree.map(lambda leaf: np.array(leaf)[()], result)
+        result = on_host(result)
         names = tuple(self.feature_names_in_) if hasattr(self, "feature_names_in_") else None
         self.result_ = dataclasses.replace(
             result, coef=result.coef[: X.shape[1]], has_weights=weights is not None, names=names
@@ -120,13 +125,8 @@ class RobustRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         return summarize(self.result_, X, y, weights=weights, kind=kind, clusters=clusters)
 
     def _checked(self, X: Any, y: Any, weights: Any, reset: bool) -> tuple[Any, Any, Any]:
-        if y is None:
-            raise ValueError("RobustRegressor requires y to be passed, but the target y is None")
         X = checked_features(self, X, reset=reset)
-        y = check_array(y, ensure_2d=False, estimator=self, input_name="y")
-        check_consistent_length(X, y)
-        y = y.astype(np.float64) if y.dtype == object else y
-        return X, y, checked_weights(weights, X.shape[0])
+        return X, checked_targets(self, y, X.shape[0]), checked_weights(weights, X.shape[0])
 
     def _padded(self, X: Any, y: Any, weights: Any, loss: Loss) -> tuple[Any, Any, Any]:
         """Rows of weight zero and columns of zeros leave the optimum as it is, but not a sketch."""
@@ -142,6 +142,9 @@ class RobustRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
     def _outliers(self, residual: Any, y: Any, weights: Any, loss: Loss) -> np.ndarray:
         def median(values: np.ndarray) -> np.ndarray:
+            if weights is None:
+                middle = (len(values) - 1) // 2
+                return np.partition(values, middle, axis=0)[middle]
             return np.quantile(values, 0.5, axis=0, weights=weights, method="inverted_cdf")
 
         size = np.abs(residual if loss.symmetric else residual - median(residual))

@@ -4,15 +4,12 @@ from typing import Any, Self
 
 import numpy as np
 import scipy.sparse
-from sklearn.utils import gen_batches
-from sklearn.utils.extmath import row_norms
 
 from sketchjax.estimators.components import Components
 from sketchjax.estimators.padding import bucket, padded
 from sketchjax.estimators.validation import checked_features, checked_weights, key_from
 from sketchjax.lowrank.arguments import as_flag
 from sketchjax.lowrank.svd import svd
-from sketchjax.precision import host_precision
 
 _BATCH_ENTRIES = 1 << 16
 
@@ -56,25 +53,26 @@ class SketchedSVD(Components):
         X = checked_features(self, X, reset=True)
         rank, center = self._checked_rank(X), as_flag(self.center, "center")
         weights = checked_weights(sample_weight, X.shape[0])
-        counts = np.ones(X.shape[0], X.dtype) if weights is None else weights.astype(X.dtype)
-        total = float(counts.sum(dtype=np.float64))
-        mean, squares = _moments(X, counts / total)
+        counts = np.ones(X.shape[0]) if weights is None else weights.astype(float)
+        total = float(counts.sum())
+        shape = bucket(X.shape) if self.passes is None and self.sketch is None else None
+        X = X.toarray() if shape is not None and scipy.sparse.issparse(X) else X
+        mean, squares = _moments(X, counts, total)
         self.mean_ = mean.astype(X.dtype) * center
 
-        shape = bucket(X.shape) if self.passes is None and self.sketch is None else None
         if weights is not None or shape is not None:
-            X = _weighted(X, self.mean_, counts, small=shape is not None)
-            X, center = X if shape is None else padded(X, shape), False
-        with host_precision(X):
-            result = svd(
-                key_from(self.random_state), X, rank, center=center, passes=self.passes,
-                tol=self.tol, sketch=self.sketch,
-            )  # fmt: skip
-        self._set_components(np.array(result.Vt))
-        self.singular_values_ = np.array(result.s)
+            X = _weighted(X, self.mean_ if center else None, weights, shape or X.shape)
+            center = False
+        U, s, Vt = svd(
+            key_from(self.random_state), X, rank, center=center, passes=self.passes, tol=self.tol,
+            sketch=self.sketch,
+        )  # fmt: skip
+        self._set_components(np.array(Vt))
+        self.singular_values_ = np.array(s)
 
-        offsets = 0 if self.center else self.components_ @ mean
-        variance = np.maximum(self.singular_values_.astype(float) ** 2 / total - offsets**2, 0)
+        variance = self.singular_values_.astype(float) ** 2 / total
+        if not self.center:
+            variance *= _share_about_the_mean(np.asarray(U)[: len(counts)], counts / total)
         self.explained_variance_ratio_ = variance / (squares if squares > 0 else np.inf)
         # Weights of mean under 1 are only relative.
         rows = max(total, float(np.count_nonzero(counts)))
@@ -82,27 +80,47 @@ class SketchedSVD(Components):
         return self
 
 
-def _moments(X: Any, shares: np.ndarray) -> tuple[np.ndarray, float]:
-    """The weighted mean of the rows, and their mean squared distance from it."""
+def _moments(X: Any, counts: np.ndarray, total: float) -> tuple[np.ndarray, float]:
+    """The weighted mean of the rows, and their mean squared distance from it.
+
+    A large offset costs no digits. BLAS is avoided, since its threads would hold up the SVD.
+    """
     if scipy.sparse.issparse(X):
-        mean = shares.astype(float) @ X
-        return mean, shares @ row_norms(X.astype(float, copy=False), squared=True) - mean @ mean
-    # One pass in cache, from a row of the data, so that a large offset costs no digits.
-    origin, mean, squares = X[np.argmax(shares > 0)], np.zeros(X.shape[1]), 0.0
-    for rows in gen_batches(len(X), max(_BATCH_ENTRIES // X.shape[1], 1)):
-        block = X[rows] - origin
-        mean += shares[rows] @ block
-        squares += float(shares[rows] @ row_norms(block, squared=True))
-    return origin + mean, squares - mean @ mean
+        mean, each = counts @ X / total, np.repeat(counts, np.diff(X.indptr))
+        absent = total - np.bincount(X.indices, each, X.shape[1])
+        absent[np.bincount(X.indices, each > 0, X.shape[1]) == np.count_nonzero(counts)] = 0
+        stored = (each * (X.data - mean[X.indices]) ** 2).sum()
+        return mean, (stored + (absent * mean**2).sum()) / total
+    origin, mean, squares = X[np.argmax(counts > 0)], np.zeros(X.shape[1]), 0.0
+    length, shares = max(_BATCH_ENTRIES // X.shape[1], 1), (counts / total).astype(X.dtype)
+    for start in range(0, len(X), length):
+        block, share = X[start : start + length] - origin, shares[start : start + length]
+        mean += np.einsum("i,ij", share, block)
+        squares += float((share * np.einsum("ij,ij->i", block, block)).sum())
+    return origin + mean, squares - (mean**2).sum()
 
 
-def _weighted(X: Any, center: np.ndarray, counts: np.ndarray, small: bool) -> Any:
-    """diag(√counts)·(X − center)."""
-    if scipy.sparse.issparse(X) and not small:
-        if center.any():
+def _share_about_the_mean(U: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """The part of each unit column of U that does not lie along √shares."""
+    root = np.sqrt(shares)
+    rest = U - root[:, None] * np.einsum("i,ij", root, U)
+    return np.einsum("ij,ij->j", rest, rest)
+
+
+def _weighted(X: Any, center: Any, weights: Any, shape: tuple[int, int]) -> Any:
+    """diag(√weights)·(X − center), padded to `shape`. Either may be None."""
+    root = None if weights is None else np.sqrt(weights).astype(X.dtype)
+    if scipy.sparse.issparse(X):
+        if center is not None:
             raise ValueError(
                 "center=True with sample_weight would make a large sparse X dense; "
                 "pass X.toarray(), or omit one of the two"
             )
-        return scipy.sparse.diags_array(np.sqrt(counts)) @ X
-    return (padded(X, X.shape) - center) * np.sqrt(counts)[:, None]
+        return scipy.sparse.diags_array(root) @ X
+    result = padded(X, shape)
+    rows = result[: X.shape[0], : X.shape[1]]
+    if center is not None:
+        rows -= center
+    if root is not None:
+        rows *= root[:, None]
+    return result

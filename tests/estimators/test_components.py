@@ -26,17 +26,27 @@ def test_weighted_svd_matches_scikit_learn_on_repeated_rows(center, x64_off):
     assert_same_decomposition(model, reference, X, 1e-9)
 
 
+@pytest.mark.parametrize(("kind", "offset"), [(np.float32, 1e3), (scipy.sparse.csr_array, 1e9)])
+@pytest.mark.parametrize("center", [False, True])
+def test_explained_variance_survives_an_offset(kind, offset, center, x64_off):
+    X = kind(NOISY + offset * np.eye(20)[0])
+    dense = X.astype(float) if kind is np.float32 else X.toarray()
+    model, centred = SketchedSVD(center=center).fit(X), dense - dense.mean(0)
+    expected = (centred @ model.components_.T).var(0) / centred.var(0).sum()
+    np.testing.assert_allclose(model.explained_variance_ratio_, expected, rtol=1e-3)
+
+
 def test_large_sparse_data_is_centred_without_a_dense_copy():
-    X = scipy.sparse.random_array((20_000, 40), density=0.05, format="csr", rng=0)
+    X = scipy.sparse.random_array((30_000, 40), density=0.05, format="csr", rng=0)
     X = X @ scipy.sparse.diags_array(0.7 ** np.arange(40))
     model = SketchedSVD(center=True, tol=1e-12, random_state=0).fit(X)
     assert_same_decomposition(model, PCA(2, svd_solver="arpack").fit(X), X, 1e-5)
     with pytest.raises(ValueError, match="dense"):
-        model.fit(X, sample_weight=np.ones(20_000))
+        model.fit(X, sample_weight=np.ones(30_000))
 
 
 @pytest.mark.parametrize("model", [SketchedSVD(), RobustPCA()], ids=repr)
-def test_components_stay_orthonormal_above_the_rank_of_the_data(model):
+def test_components_stay_orthonormal_above_the_rank_of_the_data(model, x64_off):
     X = np.outer(np.arange(30.0), [1, 2, 2])
     np.testing.assert_allclose(model.fit(X).components_ @ model.components_.T, np.eye(2), atol=1e-9)
     np.testing.assert_allclose(model.inverse_transform(model.transform(X)), X, atol=1e-6)

@@ -47,7 +47,7 @@ def test_tukey_matches_lmrob_and_flags_the_giant_stars():
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_rounding_errors_of_an_exact_fit_are_not_outliers(dtype):
+def test_rounding_errors_of_an_exact_fit_are_not_outliers(dtype, x64_off):
     X = np.random.default_rng(0).normal(size=(200, 4)).astype(dtype)
     y = X @ np.array([1, -20, 3, 0], dtype) + 5
     y[:3] += 0.1
@@ -58,8 +58,8 @@ def test_rounding_errors_of_an_exact_fit_are_not_outliers(dtype):
 
 def test_large_sparse_data_with_weights_matches_ridge():
     rng = np.random.default_rng(0)
-    X = scipy.sparse.random_array((20_000, 40), density=0.05, format="csc", rng=rng)
-    y, weights = rng.normal(size=20_000), rng.integers(0, 3, 20_000)
+    X = scipy.sparse.random_array((30_000, 40), density=0.05, format="csc", rng=rng)
+    y, weights = rng.normal(size=30_000), rng.integers(0, 3, 30_000)
     model = RobustRegressor(L2(), ridge=30.0).fit(X, y, weights)
     reference = Ridge(30.0).fit(X.toarray(), y, weights)
     np.testing.assert_allclose(model.coef_, reference.coef_, atol=1e-10)
@@ -67,7 +67,7 @@ def test_large_sparse_data_with_weights_matches_ridge():
     assert model.outliers_.shape == y.shape and model.outliers_.mean() < 0.01
 
 
-def test_folds_and_feature_subsets_share_one_program():
+def test_folds_and_feature_subsets_share_one_program(x64_off):
     X = np.random.default_rng(0).normal(size=(103, 6))
     RobustRegressor().fit(X, X[:, 0] ** 3)
     programs = api._solve._cache_size()
