@@ -46,7 +46,8 @@ def main(path="background_subtraction.png"):
 
     print(fit)
     for name, estimate in [("SVD", plain), ("L1", robust)]:
-        print(f"{name} background: root mean square error {np.std(estimate - background):.4f}")
+        error = np.sqrt(np.mean((estimate - background) ** 2))
+        print(f"{name} background: root mean square error {error:.4f}")
     print(f"object pixels found: {moving[objects].mean():.1%}")
     print(f"other pixels flagged: {moving[~objects].mean():.2%}")
 

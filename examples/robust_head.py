@@ -81,6 +81,9 @@ def main(path):
     left.plot(GRID, truth(GRID), "k:", label="truth")
     left.set(title="A fifth of the labels are corrupt", xlabel="x", ylabel="y", ylim=(-2, 4))
     right.set(title="Error against the truth", xlabel="step", ylabel="root mean square")
+    ticks = [0.02, 0.05, 0.1, 0.2, 0.5, 1]
+    right.set_yticks(ticks, map(str, ticks))
+    right.set_yticks([], minor=True)
     left.legend()
     right.legend()
     figure.savefig(path, dpi=120)

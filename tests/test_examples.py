@@ -7,6 +7,7 @@ from examples import robust_head
 # The number of CPU devices can be set only before JAX starts.
 COMPRESSED = r"""
 import math, re, jax
+jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 from examples.compressed_gradients import SIZE, problem, trainer
 
@@ -19,7 +20,7 @@ exchanges = re.findall(r"= (.*) all-(?:reduce|gather|to-all)[a-z-]*\(", sketched
 shapes = re.findall(r"\[([\d,]+)\]", " ".join(exchanges))
 sizes = {math.prod(map(int, shape.split(","))) for shape in shapes}
 # Only the sketch crosses between devices, and once at the end the 600 losses.
-assert sizes == ({m, 600} if jax.device_count() > 1 else set()), sizes
+assert sizes == {m, 600}, sizes
 """
 
 

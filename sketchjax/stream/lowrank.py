@@ -9,9 +9,9 @@ import numpy as np
 from sketchjax.inputs import as_key, as_size
 from sketchjax.lowrank import arguments
 from sketchjax.lowrank.results import Names, coordinates, describe, on_new_rows
-from sketchjax.lowrank.svd import SVD
+from sketchjax.lowrank.svd import SVD, report_passes
 from sketchjax.lowrank.triplets import stable_signs
-from sketchjax.status import HasStatus, Status, report
+from sketchjax.status import HasStatus, Status
 from sketchjax.stream.power import iterate
 from sketchjax.stream.rows import DOUBLE
 from sketchjax.stream.source import Source
@@ -99,7 +99,7 @@ def svd(
     status: Any = Status.CONVERGED if done or (passes and tol is None) else Status.MAX_STEPS
     if source.faults.any() or not np.isfinite(s).all():
         status, (s, V, mean) = Status.NONFINITE, (np.nan * part for part in (s, V, mean))
-    report(status, "stream.svd", throw=throw)
+    report_passes(status, "stream.svd", throw=throw)
     fields = (*source.deliver((s, V.T, mean, source.passes, status)), source.names)
     return RightSVD(*fields)
 

@@ -16,7 +16,8 @@ import numpy as np
 from sketchjax.regression.task import Task, is_kinked, objective
 from sketchjax.status import Status
 from sketchjax.stream.calibration import calibrate
-from sketchjax.stream.equations import Focus, Point, cost, focus_on, measure
+from sketchjax.stream.equations import Focus, Point, cost, focus_on, has_s_estimate, measure
+from sketchjax.stream.hops import continued, has_hopped
 from sketchjax.stream.pilot import Frame, Pilot, reweighted
 from sketchjax.stream.reservoir import Reservoir
 from sketchjax.stream.rows import Rows, computed, count, padded, target_tasks, to_device
@@ -60,6 +61,8 @@ def refine_by_samples(
         focus, (sums, exact_cost) = foci[j], jax.tree.map(lambda total: total[j], totals)
         task = task.replace(weights=calibrate(task, frame, r, certain, focus, sums))
         answer = solve(j, task, Point(focus.point.xs[0 if kinked else -1][None], focus.point.scale))
+        if has_s_estimate(task) and has_hopped(focus.point, answer):
+            answer = continued(task, focus.point, answer, functools.partial(solve, j))
         still, flat, before = _compare(task, frame, r, focus, answer.point, *limits)
         answers[j] = answer._replace(cost=exact_cost + (answer.cost - np.asarray(before)))
         if answer.status >= Status.NONFINITE:
@@ -83,13 +86,7 @@ def refine_by_samples(
             padded(part, task_of(0).shape[0]) for part in (rows["r"], rows["chance"] == 1)
         )
         if step == 1:
-            # Where large rows have large residuals, they do not hide the leverage of the others.
-            weights = sum(
-                np.asarray(task_of(j).weights)
-                / pilot.total[j]
-                / (1 + np.abs(r[:, j, 0]) / focus.typical)
-                for j, focus in foci.items()
-            )
+            weights = sum(_robust_weights(task_of(j), r[:, j], foci[j]) for j in foci)
             frame = reweighted(rng, frame, task_of(0).matrix, weights)
         for j in list(foci):
             if advance(j, task_of(j), r[:, j], certain, totals):
@@ -104,6 +101,12 @@ def refine_by_samples(
         if foci:
             take_step(step)
     return answers, settled
+
+
+def _robust_weights(task: Task, r: np.ndarray, focus: Focus) -> np.ndarray:
+    """Under these, large rows with large residuals do not hide the leverage of the others."""
+    weights = np.asarray(task.weights)
+    return weights / weights.sum() / (1 + np.abs(r[:, 0]) / focus.typical)
 
 
 def _survey(

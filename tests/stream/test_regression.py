@@ -80,7 +80,10 @@ def test_power_loss_is_stationary(drifting, split):
     assert fit.steps < 10
 
 
-def test_tukey_is_the_mm_estimate_under_bad_leverage(split):
+@pytest.mark.parametrize("hopping", [False, True])
+def test_tukey_is_the_mm_estimate_under_bad_leverage(split, monkeypatch, hopping):
+    if hopping:
+        monkeypatch.setattr("sketchjax.stream.refinement.has_hopped", lambda *_: True)
     rng = np.random.default_rng(2)
     A = rng.normal(size=(40_000, 4))
     b = A @ [1.0, 2, 3, 4] + rng.normal(size=len(A))

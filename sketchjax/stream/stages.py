@@ -1,0 +1,115 @@
+"""From the first pass's sample to an estimate for each target."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from sketchjax.losses import L2
+from sketchjax.regression.fit import Fit
+from sketchjax.regression.task import Estimate, Task, is_kinked
+from sketchjax.status import Status
+from sketchjax.stream.arguments import standardised
+from sketchjax.stream.equations import Point, has_median
+from sketchjax.stream.least_squares import refine_least_squares
+from sketchjax.stream.pilot import Pilot
+from sketchjax.stream.refinement import refine_by_samples
+from sketchjax.stream.rows import DOUBLE, target_tasks
+from sketchjax.stream.sample_fit import Answer, fit_sample, independent_columns
+from sketchjax.stream.source import Source
+
+
+def failed(width: int, status: int) -> Estimate:
+    return _as_estimate((np.full(width, np.nan), np.nan, np.nan, np.nan, 0, 0, int(status)))
+
+
+def _as_estimate(fields: tuple) -> Estimate:
+    return Estimate(*jax.tree.map(np.asarray, fields))
+
+
+def fit_stream(
+    key: jax.Array,
+    rng: np.random.Generator,
+    source: Source,
+    model: Task,
+    pilot: Pilot,
+    targets: list[int],
+    init: Fit | None,
+    tol: Any,
+    max_steps: int | None,
+) -> dict[int, Estimate]:
+    """The estimates by target. With no `max_steps`, they are those of the first sample."""
+    frame = pilot.frame
+    assert frame is not None
+    columns = independent_columns(model, frame)
+
+    def solve(target: int, task: Task, start: Point) -> Answer:
+        return jax.device_get(
+            fit_sample(key, task, frame, columns, pilot.observations[target], start)
+        )
+
+    if max_steps and isinstance(model.loss, L2):
+        answers, settled = refine_least_squares(source, model, pilot, targets, max_steps)
+    else:
+        answers = _first_answers(model, pilot, solve, targets, init, bool(max_steps))
+        settled = dict.fromkeys(targets, 0)
+        if max_steps is not None:
+            usual = 1e-11 if is_kinked(model.loss) else 2e-7 if source.dtype == DOUBLE else 1e-5
+            limits = float(usual if tol is None else tol), max_steps
+            answers, settled = refine_by_samples(rng, source, model, pilot, solve, answers, *limits)
+    finish = functools.partial(_estimate, source, model, pilot)
+    return {j: finish(answers[j], settled.get(j, max_steps), j in settled) for j in targets}
+
+
+def _first_answers(
+    model: Task, pilot: Pilot, solve: Any, targets: list[int], init: Fit | None, refined: bool
+) -> dict[int, Answer]:
+    assert pilot.frame is not None
+    task_of, answers = target_tasks(model, pilot.rows, pilot.size), {}
+    xs, scales = np.full((len(pilot.total), len(pilot.frame.probes)), np.nan), 0 * pilot.total
+    if init is not None:
+        xs, scales = (
+            standardised(init, pilot.frame.white, model.intercept),
+            np.ravel(init.scale).astype(DOUBLE),
+        )
+    for j in targets:
+        given, usable = Point(xs[j][None], scales[j]), np.isfinite(xs[j]).all()
+        # The solver ignores a start of NaN, so one program serves all its steps.
+        answers[j] = solve(j, task_of(j), given)
+        if refined and usable and model.loss.convex:
+            scale = scales[j] if has_median(model) and scales[j] > 0 else answers[j].point.scale
+            answers[j] = answers[j]._replace(point=Point(given.xs, scale))
+    return answers
+
+
+def _estimate(
+    source: Source, model: Task, pilot: Pilot, answer: Answer, steps: Any, settled: bool
+) -> Estimate:
+    """An answer in the caller's units."""
+    assert pilot.frame is not None
+    if answer.status >= Status.NONFINITE:
+        return failed(source.width, int(answer.status))
+    white, x, status = jax.device_get(pilot.frame.white), answer.point.xs[0], int(answer.status)
+    if model.ridge is None and not white.kept.all():
+        null, spread = white.basis[:, ~white.kept], pilot.spread * white.gain
+        spread = np.where(spread > 1e-6, spread, 1)
+        scaled = null[: source.width] * spread[:, None]
+        x = x - null @ np.linalg.lstsq(scaled, x[: source.width] * spread)[0]
+    coef = x[: source.width] * white.gain
+    intercept = x[-1] - white.shift @ coef if model.intercept else 0.0
+    size = np.abs(x).sum() + np.abs(white.shift * coef).sum() / 4
+    if model.estimates_scale and answer.point.scale <= 2 * np.finfo(source.dtype).eps * size:
+        status = status or Status.EXACT_FIT
+    scale = 1.0 if model.loss.scale_free else answer.point.scale * (status != Status.EXACT_FIT)
+    cost = answer.cost + (0 if model.ridge is None else model.ridge * (coef @ coef) / 2)
+    fields = (
+        coef,
+        intercept,
+        scale,
+        cost,
+        answer.rank,
+        steps,
+        status if settled else Status.MAX_STEPS,
+    )
+    return _as_estimate(fields)
