@@ -79,7 +79,7 @@ def compute_dtype(*arrays: Any) -> np.dtype:
 
 def as_matrix(value: Any, name: str = "A", dtype: np.dtype | None = None) -> Matrix:
     """Any accepted two-dimensional input as a `Dense` or a `Sparse`."""
-    value = numeric(value.values if isinstance(value, Dense) else value, name)
+    value = numeric(value.todense() if isinstance(value, Dense) else value, name)
     if len(value.shape) != 2:
         hint = f"; for one column, pass {name}[:, None]" if len(value.shape) == 1 else ""
         raise ValueError(f"{name} must be two-dimensional, but its shape is {value.shape}{hint}")

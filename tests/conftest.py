@@ -33,7 +33,7 @@ def quick_compilation(request):
 
 @pytest.fixture(autouse=True, scope="module")
 def release_programs():
-    """Linux allows a process 65,530 memory maps, and a compiled solver takes about a thousand."""
+    """Linux allows a process 65,530 memory maps, and a compiled solver takes hundreds."""
     yield
     jax.clear_caches()
     gc.collect()

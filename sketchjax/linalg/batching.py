@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from sketchjax.linalg.blocking import block_length, is_sharded
+from sketchjax.linalg.blocking import group_length, is_sharded
 from sketchjax.linalg.sweep import sweep
 
 # Problems that share their matrix gain from reading it together, however large it is.
@@ -14,7 +14,7 @@ _SHARING_PROBLEMS = 8
 
 def _group(count: int, shape: tuple[int, int], dtype: Any, shared: bool) -> int:
     at_least = _SHARING_PROBLEMS if shared else 1
-    return block_length(count, shape[0] * (shape[1] + 8), dtype, at_least=at_least)
+    return group_length(count, shape[0] * (shape[1] + 8), dtype, at_least)
 
 
 def over_targets(solve: Callable[[Any], Any], columns: Any, shape: tuple[int, int]) -> Any:

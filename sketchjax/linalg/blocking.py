@@ -7,13 +7,19 @@ import numpy as np
 
 # A CPU block stays in cache. An accelerator block only bounds the temporaries.
 _CPU_BLOCK_BYTES = 3 << 20
-_ACCELERATOR_BLOCK_BYTES = 1 << 30
+_ACCELERATOR_BLOCK_BYTES = 1 << 29
 _ACCELERATOR_TABLE_SIZE = 1 << 21
+_TRANSPOSED_BYTES = 1 << 18
 
 
 def on_cpu() -> bool:
     """Whether programs run on a CPU by default."""
     return jax.default_backend() == "cpu"
+
+
+def shares_host_memory() -> bool:
+    """Whether programs can read a NumPy array in place."""
+    return on_cpu()
 
 
 def is_sharded(array: Any) -> bool:
@@ -31,6 +37,18 @@ def block_length(count: int, item_size: int, dtype: Any, *, at_least: int = 1) -
     longest = max(budget // max(item_size * np.dtype(dtype).itemsize, 1), at_least)
     blocks = max(-(-count // longest), 1)
     return max(-(-count // blocks), 1)
+
+
+def group_length(count: int, problem_size: int, dtype: Any, at_least: int) -> int:
+    """How many of `count` problems, each of `problem_size` numbers, to solve at once.
+
+    A CPU's cache must hold three copies of each, but XLA is slow on a group of one. On an
+    accelerator, each group pays for launching every kernel of every step.
+    """
+    if not on_cpu():
+        return block_length(count, -(-problem_size // 4), dtype, at_least=at_least)
+    at_least = max(at_least, block_length(2, problem_size, dtype))
+    return block_length(count, 3 * problem_size, dtype, at_least=at_least)
 
 
 def scatter_copies(updates: int, slots: int, item_size: int) -> int:
@@ -86,3 +104,8 @@ def has_cache_blocks() -> bool:
 def reads_host_memory() -> bool:
     """Whether a program can read an aligned NumPy array in place."""
     return on_cpu()
+
+
+def worth_transposing(shape: tuple[int, int], dtype: Any) -> bool:
+    """Whether a matrix is so small that a transposed copy costs less than its products save."""
+    return shape[0] * shape[1] * np.dtype(dtype).itemsize <= _TRANSPOSED_BYTES

@@ -61,7 +61,7 @@ class Dense:
 
     def transposed_times(self, y: jax.Array) -> jax.Array:
         """A.T @ y, for y of shape (n,) or (n, t)."""
-        return transposed_dot(y, self.values).T
+        return transposed_dot(y, self.todense()).T
 
     def take(self, indices: jax.Array) -> jax.Array:
         """The rows at `indices`, as a dense array."""
@@ -69,4 +69,14 @@ class Dense:
 
     def keep_rows(self, kept: jax.Array) -> "Dense":
         """The same matrix with zeros in the other rows."""
-        return Dense(jnp.where(kept[:, None], self.values, 0))
+        return Dense(jnp.where(kept[:, None], self.todense(), 0))
+
+    def todense(self) -> jax.Array:
+        return self.values
+
+    def to_sweep(self) -> jax.Array:
+        """An array of n rows, whose blocks `swept` turns into those of the matrix."""
+        return self.values
+
+    def swept(self, part: jax.Array, offset: jax.Array) -> jax.Array:
+        return part

@@ -58,10 +58,10 @@ class DenseDesign(Design):
             values, live, rows = blocks
             if fresh is not None:
                 live = fresh if live is None else live & fresh
-            return work(self._block(values, live), rows, offset)
+            return work(self.block(self.matrix.swept(values, offset), live), rows, offset)
 
         live = self.live if self.live is not None and self.live.ndim else None
-        return visit, (self.matrix.values, live, rows)
+        return visit, (self.matrix.to_sweep(), live, rows)
 
     def _for_rows(self, work: Callable[[Block], jax.Array]) -> jax.Array:
         return sweep(*self._pass(lambda z, *_: (work(z), None)), self._length())[0]

@@ -54,6 +54,11 @@ class Design:
         """Roughly how many products with Z and its transpose cost as much as one `gram`."""
         raise NotImplementedError
 
+    @property
+    def cancelled(self) -> jax.Array | None:
+        """For each column of Z, the size of what its products subtract after summing, if anything."""
+        return None
+
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
@@ -108,9 +113,10 @@ class Design:
     def take(self, indices: jax.Array) -> jax.Array:
         """The rows of Z at `indices`."""
         live = self.live[indices] if self.live is not None and self.live.ndim else self.live
-        return self._block(self.matrix.take(indices), live).whole()
+        return self.block(self.matrix.take(indices), live).whole()
 
-    def _block(self, rows: jax.Array, live: jax.Array | None) -> Block:
+    def block(self, rows: jax.Array, live: jax.Array | None) -> Block:
+        """Some rows of `matrix`, standardised."""
         if self.live is not None:
             rows = jnp.where(jnp.isfinite(rows), rows, self.shift)
         rows, ones = (rows - self.shift) * self.gain, jnp.ones(len(rows), rows.dtype)

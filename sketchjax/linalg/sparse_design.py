@@ -24,6 +24,10 @@ class SparseDesign(Design):
         stored = self.matrix.values.size
         return 2 + stored / count / 2 + width**3 / (100 * (stored + count))
 
+    @property
+    def cancelled(self) -> jax.Array | None:
+        return jnp.pad(jnp.abs(self.shift * self.gain), (0, 1)) if self.intercept else None
+
     def _scaled(self) -> Sparse:
         """A·gain, with dead rows and bad entries at zero."""
         values = self.matrix.values

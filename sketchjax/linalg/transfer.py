@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-_ALIGNMENT = 64
+ALIGNMENT = 64
 _LARGE_COPY_BYTES = 1 << 20
 
 
@@ -18,13 +18,20 @@ def on_device(array: Any, dtype: np.dtype) -> jax.Array:
     return jax.device_put(_aligned(array, dtype))
 
 
+def for_jit(array: Any, dtype: np.dtype) -> Any:
+    """`on_device`, but a small NumPy array is left for a jitted call, which moves it sooner."""
+    if isinstance(array, np.ndarray) and array.nbytes < _LARGE_COPY_BYTES:
+        return np.asarray(array, dtype, order="C")
+    return on_device(array, dtype)
+
+
 def _aligned(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """JAX adopts an aligned buffer as it is. Its own copy is several times slower than NumPy's."""
-    if array.dtype == dtype and array.flags.c_contiguous and array.ctypes.data % _ALIGNMENT == 0:
+    if array.dtype == dtype and array.flags.c_contiguous and array.ctypes.data % ALIGNMENT == 0:
         return np.asarray(array)
     size = array.size * np.dtype(dtype).itemsize
-    buffer = np.empty(size + _ALIGNMENT, np.uint8)
-    offset = -buffer.ctypes.data % _ALIGNMENT
+    buffer = np.empty(size + ALIGNMENT, np.uint8)
+    offset = -buffer.ctypes.data % ALIGNMENT
     copy = buffer[offset : offset + size].view(dtype).reshape(array.shape)
     np.copyto(copy, array, casting="unsafe")
     return copy

@@ -8,8 +8,9 @@ import numpy as np
 import scipy.sparse
 
 from sketchjax.inputs import as_matrix, numeric
+from sketchjax.linalg.adopted import from_host
 from sketchjax.linalg.dense import Dense
-from sketchjax.linalg.transfer import on_device
+from sketchjax.linalg.transfer import for_jit
 from sketchjax.losses import L0, L1, Loss, Lp
 from sketchjax.regression.task import Task
 from sketchjax.tracing import is_eager, is_traced
@@ -44,7 +45,8 @@ def make_task(
     dtype: np.dtype,
 ) -> Task:
     """The task for all targets: b and `weights` may have a second axis."""
-    matrix = as_matrix(A, dtype=dtype)
+    plain = isinstance(A, np.ndarray) and A.ndim == 2
+    matrix = from_host(A, dtype) if plain else as_matrix(A, dtype=dtype)
     count, width = matrix.shape
     if not isinstance(intercept, bool | np.bool_):
         raise TypeError(f"intercept must be True or False (static under jit), got {intercept!r}")
@@ -59,11 +61,11 @@ def make_task(
     if count < width and count * width > MAX_WIDE_SPARSE_ENTRIES and not isinstance(matrix, Dense):
         raise ValueError(f"a wide sparse A may have n·d up to 2²⁷, but A is {count}×{width}")
 
-    b = on_device(_dense(b), dtype)
+    b = for_jit(_dense(b), dtype)
     if b.ndim not in (1, 2) or len(b) != count or b.size == 0:
         raise ValueError(f"b must have shape ({count},) or ({count}, t) to match A, got {b.shape}")
     if weights is not None:
-        weights = on_device(_dense(numeric(weights, "weights")), dtype)
+        weights = for_jit(_dense(numeric(weights, "weights")), dtype)
         if weights.shape not in ((count,), b.shape):
             raise ValueError(
                 f"weights must have shape ({count},) or b's {b.shape}, got {weights.shape}"

@@ -96,10 +96,12 @@ def descend(
     # Rounding in Zᵀψ, seen through the basis.
     rounding = 0.25 if design.precise else 2
     noise = eps * (2 + rounding * jnp.sqrt(row_sums(row_sums(basis**2)) / design.shape[0]))
+    if design.cancelled is not None:
+        noise += eps * jnp.sqrt(dot(design.cancelled**2, row_sums(basis**2))) / 8
     quadratic = isinstance(problem.loss, L2)
     # The first steps of a small problem are slow because they start far away, not for want of
     # weights. In a batch, one problem that reweighs makes its whole group pay.
-    patience = 5 if design.blocks == 1 else 2
+    patience = 8 if design.blocks == 1 else 2
 
     def iterate(state: _State) -> _State:
         state, length = _advance(problem, basis, rule, state, unit)
@@ -127,6 +129,8 @@ def descend(
 
         remaining = jnp.log(goal / error) / jnp.log(jnp.clip(rate, eps, 0.99))
         due = (remaining > 2 + 2 * design.gram_cost) & (old.age >= design.gram_cost // 4)
+        # New weights end the conjugate directions, which alone can follow a nearly flat valley.
+        due &= (stalls < 10) | (old.age >= 2)
         reweigh = due & (state.steps >= patience) & ~converged & ~state.restart
         direction = _redirect(problem, basis, state, slope, length, reweigh, floor or eps**0.75)
         return state._replace(
@@ -186,7 +190,9 @@ def _advance(
         change, ahead = design.round_trip(step, respond, (residual, problem.weights))
     else:
         change = design.times(step)
-    length = line_search(problem, state.x, residual, step, change, scale, state.restart)
+    # An interpolated gradient could call a step downhill that is not.
+    initial = None if one_pass else dot(problem.pull(state.pulled, state.x, scale), step / scale)
+    length = line_search(problem, state.x, residual, step, change, scale, state.restart, initial)
     x = jnp.where(state.restart, state.x, state.x + length * step)
     moved = state._replace(x=x, residual=residual - length * change)
     moved = _rescale(problem, rule, moved, unit) if free else moved

@@ -9,8 +9,10 @@ from jax import lax
 from sketchjax.linalg.dense import dot
 from sketchjax.regression.problem import Problem
 
-# A step is good enough once the slope has fallen to this share.
-_FLAT = 0.1
+# A step is good enough once the slope has fallen to this share. Without convexity, the secant
+# that follows is safe only nearer the minimum.
+_FLAT = 0.3
+_FLAT_WITHOUT_CONVEXITY = 0.1
 _MAX_TRIALS = 80
 
 
@@ -32,10 +34,12 @@ def line_search(
     change: jax.Array,
     scale: jax.Array,
     skip: jax.Array,
+    initial: jax.Array | None = None,
 ) -> jax.Array:
     """The t that nearly minimises the cost at x + t·step, where `change` is Z @ step.
 
-    It is 0 if the step does not lead downhill, and 1 if `skip`.
+    It is 0 if the step does not lead downhill, and 1 if `skip`. `initial` is the rate of descent
+    at t = 0, if that is known.
     """
     loss, stiffness = problem.loss, problem.stiffness(scale)
     inverse = 1 / scale
@@ -53,7 +57,8 @@ def line_search(
         growth = problem.mean(after - before * (1 + 16 * problem.eps))
         return growth + t * (ridge_slope + t * ridge_bend / 2) > 0
 
-    initial = descent_rate(jnp.zeros_like(scale))
+    zero = jnp.zeros_like(scale)
+    initial = descent_rate(zero) if initial is None else initial
 
     def probe(search: _Search) -> _Search:
         t = search.trial
@@ -76,13 +81,12 @@ def line_search(
         between = jnp.where((search.trials < 2) | (search.trials % 3 == 0), secant, halved)
         trial = jnp.where(jnp.isfinite(high), between, onwards)
 
-        flat = jnp.abs(slope) <= _FLAT * initial
+        flat = jnp.abs(slope) <= (_FLAT if loss.convex else _FLAT_WITHOUT_CONVEXITY) * initial
         stuck = (high - low <= 4 * problem.eps * low) | (search.trials >= _MAX_TRIALS)
         # Where the first trial is flat the cost is nearly quadratic, and the secant is free.
         trial = jnp.where(flat & (search.trials > 0), t, jnp.where(stuck & ~flat, low, trial))
         return _Search(trial, low, low_slope, high, high_slope, search.trials + 1, flat | stuck)
 
-    zero = jnp.zeros_like(scale)
     first = jnp.where(skip | (initial > 0), zero + 1, zero)
     start = _Search(first, zero, initial, zero + jnp.inf, zero, zero, skip | ~(initial > 0))
     return lax.while_loop(lambda search: ~search.done, probe, start).trial

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from sketchjax.linalg.dense import Dense
 from sketchjax.linalg.design import Design
+from sketchjax.linalg.formed_design import formed
 from sketchjax.linalg.whitening import in_basis, raw_design
 from sketchjax.losses import Loss
 from sketchjax.tracing import pytree
@@ -35,7 +36,8 @@ class Problem:
     def on_rows(self, rows: Dense, b: jax.Array, weights: jax.Array | None) -> Self:
         """The same loss and penalty on other rows, which are standardised already."""
         total = jnp.asarray(len(b), b.dtype) if weights is None else weights.sum()
-        return self.replace(design=raw_design(rows, None, False), b=b, weights=weights, total=total)
+        design = formed(raw_design(rows, None, False))
+        return self.replace(design=design, b=b, weights=weights, total=total)
 
     @property
     def eps(self) -> float:

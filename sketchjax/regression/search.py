@@ -10,6 +10,7 @@ import optax
 
 from sketchjax.linalg.dense import dot, row_sums
 from sketchjax.linalg.dense_design import DenseDesign
+from sketchjax.linalg.formed_design import formed
 from sketchjax.linalg.whitening import Whitening, in_basis, inverse_root, whiten
 from sketchjax.losses import L2, Lp, Quantile
 from sketchjax.regression.descent import Limits, Solution, descend
@@ -100,8 +101,9 @@ def search(key: jax.Array, task: Task, options: Options) -> Found:
     # Sixteen digits take more passes than an exact Gram matrix costs. Seven do not.
     thorough = quadratic and task.b.dtype == jnp.float64
     tamed = tamed_weights(task)
-    white = whiten(task.design(), tamed, thorough=thorough)
-    design = task.design().replace(shift=white.shift, gain=white.gain, precise=quadratic)
+    raw = formed(task.design())
+    white = whiten(raw, tamed, thorough=thorough)
+    design = raw.replace(shift=white.shift, gain=white.gain, precise=quadratic)
     problem = pose(task, design)
     spread = positive_or(problem.mean(jnp.abs(problem.b)), 1)
     basis = solver_basis(problem, white.basis, white.kept, spread)

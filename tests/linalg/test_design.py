@@ -5,6 +5,7 @@ import scipy.sparse
 
 from sketchjax.inputs import as_matrix
 from sketchjax.linalg import blocking
+from sketchjax.linalg.formed_design import FormedDesign, formed
 from sketchjax.linalg.whitening import raw_design, whiten
 
 
@@ -14,8 +15,11 @@ def small_blocks(monkeypatch):
         monkeypatch.setattr(blocking, name, 1000)
 
 
-@pytest.mark.parametrize("layout", [np.asarray, scipy.sparse.csr_array])
-def test_operations_match_the_explicit_matrix(layout, small_blocks):
+@pytest.mark.parametrize("kind", ["blocks", "formed", "sparse"])
+def test_operations_match_the_explicit_matrix(kind, request):
+    if kind != "formed":
+        request.getfixturevalue("small_blocks")
+    layout = scipy.sparse.csr_array if kind == "sparse" else np.asarray
     rng = np.random.default_rng(0)
     A = rng.standard_normal((101, 4)) * (rng.random((101, 4)) < 0.6)
     shift, gain, x = rng.random(4), rng.random(4), rng.random(5)
@@ -25,11 +29,14 @@ def test_operations_match_the_explicit_matrix(layout, small_blocks):
 
     @jax.jit
     def operations(matrix, live, shift, gain, x, y, basis):
-        design = raw_design(matrix, live, True).replace(shift=shift, gain=gain)
+        design = formed(raw_design(matrix, live, True)).replace(shift=shift, gain=gain)
+        assert isinstance(design, FormedDesign) == (kind == "formed")
         there_and_back = design.round_trip(x, lambda u, y: u * y, y)
-        return *there_and_back, design.gram(y, basis), design.squared_norms(basis)
+        return *there_and_back, design.gram(y, basis), design.squared_norms(basis), design.times(x)
 
-    product, back, gram, norms = operations(as_matrix(layout(A)), live, shift, gain, x, y, basis)
+    found = operations(as_matrix(layout(A)), live, shift, gain, x, y, basis)
+    product, back, gram, norms, forward = found
+    np.testing.assert_allclose(forward, Z @ x, atol=1e-13)
     np.testing.assert_allclose(product, Z @ x, atol=1e-13)
     np.testing.assert_allclose(back, Z.T @ (y * (Z @ x)))
     np.testing.assert_allclose(gram, (Z @ basis).T @ (y[:, None] * (Z @ basis)))

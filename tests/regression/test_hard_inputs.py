@@ -157,6 +157,8 @@ def test_sparse_data_gives_the_dense_fit(loss):
     sparse = sj.regress(KEY, scipy.sparse.csr_array(A), b, loss, weights=weights, intercept=True)
     assert sparse.converged and sparse.rank == dense.rank == D
     np.testing.assert_allclose(sparse.coef, dense.coef, atol=1e-6)
+    # Chasing rounding errors takes many steps on a CPU, and never ends where sums vary in order.
+    assert sparse.steps <= dense.steps + 5
 
 
 @every_loss
@@ -216,3 +218,12 @@ def test_large_fits_do_not_depend_on_the_key():
     np.testing.assert_allclose(costs, costs[0], rtol=1e-12)
     mostly_zero = b * (np.arange(len(b)) % 5 == 0)
     assert sj.regress(KEY, A, mostly_zero, Tukey(), intercept=True).status == sj.Status.EXACT_FIT
+
+
+def test_a_nearly_flat_valley_is_followed_to_its_end():
+    rng = np.random.default_rng(6601)
+    A = rng.standard_t(1.5, (150, 5))
+    b = A.sum(1) + rng.standard_normal(150) + 50 * (rng.random(150) < 0.2)
+    orders = rng.permuted(np.tile(np.arange(150), (50, 1)), axis=1)
+    solve = jax.vmap(lambda A, b: sj.regress(KEY, A, b, scale=1e-5, intercept=True, max_steps=150))
+    assert jax.jit(solve)(A[orders].astype("f"), b[orders].astype("f")).converged.all()

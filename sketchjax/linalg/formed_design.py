@@ -1,0 +1,57 @@
+"""The standardised matrix for a small dense problem, formed once and transposed."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from sketchjax.linalg.blocking import is_sharded, worth_transposing
+from sketchjax.linalg.dense import dot
+from sketchjax.linalg.dense_design import DenseDesign
+from sketchjax.linalg.design import Design
+from sketchjax.tracing import pytree
+
+
+@pytree
+class FormedDesign(DenseDesign):
+    """With each column of Z contiguous, products with a narrow Z are about twice as fast."""
+
+    transposed: jax.Array = dataclasses.field(kw_only=True)
+
+    def replace(self, **changes: Any) -> Self:
+        changed = super().replace(**changes)
+        return dataclasses.replace(changed, transposed=_transposed(changed))
+
+    def times(self, x: jax.Array) -> jax.Array:
+        return dot(x.T, self.transposed).T
+
+    def transposed_times(self, y: jax.Array) -> jax.Array:
+        return super().transposed_times(y) if self.precise else dot(self.transposed, y)
+
+    def gram(
+        self, weights: jax.Array | None, basis: jax.Array | None = None, stride: Any = 1
+    ) -> jax.Array:
+        columns = self.transposed if basis is None else dot(basis.T, self.transposed)
+        return dot(columns if weights is None else columns * weights, columns.T)
+
+    def column_sums(
+        self, weights: jax.Array | None, stride: Any = 1
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        weights = jnp.ones(self.shape[0], self.dtype) if weights is None else weights
+        terms = self.transposed[: len(self.gain)] * weights
+        return weights.sum(), terms.sum(1), jnp.abs(terms).sum(1)
+
+
+def formed(design: Design) -> Design:
+    """`design` for a solver that multiplies by it many times."""
+    small = design.blocks == 1 and worth_transposing(design.shape, design.dtype)
+    if not (small and isinstance(design, DenseDesign)) or is_sharded(design.matrix.values):
+        return design
+    return FormedDesign(**vars(design), transposed=_transposed(design))
+
+
+def _transposed(design: DenseDesign) -> jax.Array:
+    # Without the barrier, XLA folds the transpose into the products.
+    return lax.optimization_barrier(design.block(design.matrix.todense(), design.live).whole().T)
