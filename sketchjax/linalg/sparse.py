@@ -118,7 +118,7 @@ class Sparse:
 
 def entry_block_length(values: jax.Array, width: int = 1) -> int:
     """How many stored entries to work on at once, each against `width` numbers."""
-    return block_length(len(values), 4 * (width + 1), values.dtype)
+    return block_length(len(values), width + 7, values.dtype)
 
 
 def _product(count: int, indices: Any, values: jax.Array, x: jax.Array) -> jax.Array:

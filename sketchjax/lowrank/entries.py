@@ -12,11 +12,10 @@ from jax import lax
 from sketchjax.inputs import Matrix
 from sketchjax.linalg.blocking import block_length
 from sketchjax.linalg.dense import Dense, dot, transposed_dot
+from sketchjax.linalg.indexing import rows_at
 from sketchjax.linalg.sparse import Sparse
 from sketchjax.linalg.sweep import sweep
 from sketchjax.tracing import pytree
-
-_SAMPLE_SIZE = 1 << 16
 
 
 class Block(NamedTuple):
@@ -62,7 +61,7 @@ class Entries:
 
         return dataclasses.replace(self, matrix=flip(self.matrix), weights=flip(self.weights))
 
-    def _block(self, values: jax.Array, weights: Any, fresh: jax.Array | None = None) -> Block:
+    def _block(self, values: Any, weights: Any, fresh: jax.Array | None = None) -> Block:
         fresh = (jnp.ones(len(values)) if fresh is None else fresh)[:, None].astype(self.dtype)
         if weights is None:
             return Block(values * (1 / self.unit), None, fresh)
@@ -86,16 +85,13 @@ class Entries:
         length = block_length(n, d + (extra or 0), self.dtype, at_least=sum(stored) // d + 16)
         length = n if extra is None and not stored else min(length, n)
 
-        def at(parts: Any, offset: jax.Array, fresh: jax.Array | None) -> tuple[Any, Any]:
-            values, weights = (
-                _filled(matrix, offset, length) if isinstance(matrix, Sparse) else part
-                for matrix, part in zip(matrices, parts[0], strict=True)
-            )
-            return visit(self._block(values, weights, fresh), *parts[1])[::-1]
+        def at(_: Any, offset: jax.Array, fresh: jax.Array | None) -> tuple[Any, Any]:
+            values, weights = (m and _rows(m, offset, length) for m in matrices)
+            parts = jax.tree.map(lambda array: rows_at(array, offset, length), per_row)
+            return visit(self._block(values, weights, fresh), *parts)[::-1]
 
-        # An array of no columns stands for a sparse matrix, and gives the sweep its length.
-        dense = [m and (m.values if isinstance(m, Dense) else jnp.zeros((n, 0))) for m in matrices]
-        return sweep(at, (dense, per_row), length)[::-1]
+        # Sparse rows cannot be sliced, so the sweep gets only their numbers.
+        return sweep(at, jnp.arange(n), length)[::-1]
 
     def times(self, x: jax.Array) -> jax.Array:
         """self @ x, with zero for missing entries."""
@@ -120,10 +116,10 @@ class Entries:
 
         return self.fold(visit, left)[1]
 
-    def sample(self) -> Sample:
-        """Every entry of a small matrix. Of a large one, a lattice that follows the weights."""
+    def sample(self, size: int) -> Sample:
+        """All entries, or if there are more than `size`, a lattice that follows the weights."""
         n, d = self.shape
-        count = -(-_SAMPLE_SIZE // n)
+        count = -(-size // n)
         if count >= d:
             return Sample(None, *self.fold(lambda block: (None, block[:2]))[1])
         phase = (jnp.arange(n, dtype=jnp.uint32) * np.uint32(0x9E3779B9) >> 16).astype(self.dtype)
@@ -144,7 +140,9 @@ class Entries:
         return self.fold(visit, places)[1]
 
 
-def _filled(matrix: Sparse, start: jax.Array, length: int) -> jax.Array:
+def _rows(matrix: Matrix, start: jax.Array, length: int) -> jax.Array:
+    if isinstance(matrix, Dense):
+        return rows_at(matrix.values, start, length)
     local = jnp.where(matrix.rows < start, length, matrix.rows - start)
     block = jnp.zeros((length, matrix.shape[1]), matrix.dtype)
     return block.at[local, matrix.columns].add(matrix.values, mode="drop")

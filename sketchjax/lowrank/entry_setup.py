@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from sketchjax.inputs import Matrix, as_matrix
-from sketchjax.losses import L0, L1
+from sketchjax.losses import L0, L1, Loss
 from sketchjax.lowrank.entries import Block, Entries
 from sketchjax.lowrank.factors import Factorisation
 from sketchjax.lowrank.failure import gated, status_of
@@ -33,6 +33,11 @@ def as_weights(weights: Any, matrix: Matrix) -> Matrix | None:
     return weights
 
 
+def sample_size(loss: Loss) -> int:
+    """How many entries give the median residual. Unless it is the scale, a rough one will do."""
+    return 1 << 13 if loss.scale_free else 1 << 16
+
+
 def prepared(entries: Entries, options: Options) -> tuple[Factorisation, Goal, jax.Array]:
     """The problem, its goal and a status. L0 is refined through L1, so that is its goal."""
     weights, failures = entries.weights, [options.invalid()]
@@ -51,7 +56,7 @@ def prepared(entries: Entries, options: Options) -> tuple[Factorisation, Goal, j
     code = status_of(*failures, (~jnp.isfinite(total), Status.NONFINITE))
     entries, options = gated(code == 0, entries), options.only_if(code == 0)
 
-    sample = entries.sample()
+    sample = entries.sample(sample_size(options.loss))
     values, mean = lax.stop_gradient(sample.values), total / jnp.maximum(count, 1) * 2.0**24
     mass = (values != 0) * (1 if sample.weights is None else sample.weights)
     typical = spread_of(values, mass.astype(values.dtype), mean)

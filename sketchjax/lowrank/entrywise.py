@@ -203,7 +203,8 @@ def _named_start(
     else:
         chosen = enumeration.enumerated_basis(key, entries, goal, rank).T
     if final or counting:
-        found = regressed(key, Factorisation(entries, entries.sample()), chosen, goal, counting)
+        sample = entries.sample(entry_setup.sample_size(goal.loss))
+        found = regressed(key, Factorisation(entries, sample), chosen, goal, counting)
     else:
         basis = column_search.orthogonalised(chosen)[0]
         point = Factors(basis, fit_rows(entries, basis, *entry_setup.provisional(goal), 20))

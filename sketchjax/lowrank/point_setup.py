@@ -63,7 +63,7 @@ def _varies(view: View) -> jax.Array | bool:
     """Which columns may carry rounding errors of the size of the centre. Constant ones do not."""
     if not isinstance(view.matrix, Dense):
         return True
-    return (view.matrix.values[:: max(view.shape[0] // 256, 1)] != view.center).any(0)
+    return jnp.any(view.matrix.values[:: max(view.shape[0] // 256, 1)] != view.center, 0)
 
 
 def prepared(view: View, options: Options) -> tuple[Points, Goal, jax.Array]:
@@ -81,9 +81,12 @@ def prepared(view: View, options: Options) -> tuple[Points, Goal, jax.Array]:
 
 def sampled(key: jax.Array, rows: Points, goal: Goal, lengths: jax.Array, count: int) -> Points:
     """`count` of the rows, half at random and half by the loss of their length."""
+    weights = jnp.ones_like(lengths) if rows.weights is None else rows.weights
     if count >= len(lengths):
-        return dataclasses.replace(rows, weights=jnp.ones_like(lengths))
-    costs = goal.cost(lengths + goal.resolution, goal.level(goal.typical, lengths.max()))
-    sample = draw(key, count, costs / costs.mean() + 1)
-    beyond = jnp.broadcast_to(rows.beyond, lengths.shape)[sample.indices]
-    return Points(View(Dense(rows.view.take(sample.indices))), sample.weights, beyond)
+        return dataclasses.replace(rows, weights=weights)
+    costs = weights * goal.cost(lengths + goal.resolution, goal.level(goal.typical, lengths.max()))
+    sample = draw(key, count, costs / costs.mean() + weights / weights.mean())
+    taken, beyond = sample.indices, jnp.broadcast_to(rows.beyond, lengths.shape)
+    return Points(
+        View(Dense(rows.view.take(taken))), sample.weights * weights[taken], beyond[taken]
+    )

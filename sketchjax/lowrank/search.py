@@ -11,6 +11,7 @@ from sketchjax.losses import Lp
 from sketchjax.lowrank import relaxation
 from sketchjax.lowrank.descent import descend
 from sketchjax.lowrank.goal import Goal, rough_spread
+from sketchjax.lowrank.point_setup import sampled
 from sketchjax.lowrank.points import Flat, Points, safe_sqrt
 from sketchjax.lowrank.tall import orthonormal, tall_svd
 from sketchjax.lowrank.view import View
@@ -21,12 +22,25 @@ from sketchjax.tracing import when
 _SCORING_WORK = 2 * 10**6
 
 
-def search(key: jax.Array, rows: Points, goal: Goal, rank: int, center: bool) -> Flat:
-    """The best of several local fits to dense `rows`, which must have weights."""
+def sample_size(rank: int, d: int, entries: int = 1 << 16) -> int:
+    """How many points of dimension d to search among."""
+    return max(128 * rank, min(entries // d, 8192))
+
+
+def search(key: jax.Array, judges: Points, goal: Goal, rank: int, center: bool) -> Flat:
+    """The best of several local fits to dense points, which must have weights.
+
+    A part of the points is enough to find the fits. Telling close ones apart takes them all.
+    """
+    subset_key, rounding_key, sample_key = jax.random.split(key, 3)
+    lengths = safe_sqrt(judges.squared_lengths() + judges.beyond)
+    count = sample_size(rank, judges.view.shape[1], 1 << 14)
+    rows = sampled(
+        sample_key, judges, goal, lengths, count if 2 * count < len(lengths) else len(lengths)
+    )
     points, weights = rows.view.matrix.values, rows.weights
     assert weights is not None
-    subset_key, rounding_key = jax.random.split(key)
-    draws = min(max(_SCORING_WORK // (points.size * rank), 4), 1024)
+    draws = min(max(_SCORING_WORK // (judges.view.matrix.values.size * rank), 4), 1024)
     kept = min(max(draws // 16, 2), 24)
 
     subsets = _through_subsets(subset_key, points, weights, rank, center, draws)
@@ -42,7 +56,7 @@ def search(key: jax.Array, rows: Points, goal: Goal, rank: int, center: bool) ->
     short = dataclasses.replace(goal, max_steps=jnp.int32(5 + kept // 2))
     share = jnp.where(goal.homogeneous, 0, 0.5)
     found = jax.vmap(lambda start: descend(rows, short, start, share, rough=True).point)(starts)
-    winner = jnp.argmin(_costs(rows, goal, found))
+    winner = jnp.argmin(_costs(judges, goal, found))
     return graded(rows, jax.tree.map(lambda leaf: leaf[winner], found))
 
 

@@ -126,8 +126,21 @@ def robust_subspace(
         return to_caller(dataclasses.replace(result, names=column_names(A)))
 
 
-def _lifted(span: jax.Array, flat: Flat) -> Flat:
-    return jax.tree.map(lambda part: dot(span, part), flat)
+def _coreset_span(
+    key: jax.Array, points: Points, goal: Goal, rank: int, size: int, moving: bool
+) -> jax.Array:
+    """An orthonormal basis of the coreset, which is differentiable if it is `moving`."""
+    coreset = coreset_rows(key, points, goal, rank, size)
+    if size == points.view.shape[1]:
+        return coreset
+    if not moving:
+        return orthonormal(coreset.T)
+    span, live = moving_span(coreset)
+    return span * (live | (jnp.arange(size) < rank))
+
+
+def _lifted(span: jax.Array | None, flat: Flat) -> Flat:
+    return flat if span is None else jax.tree.map(lambda part: dot(span, part), flat)
 
 
 @jit_on_any_mesh(4, 5, 6)
@@ -148,40 +161,38 @@ def _robust_subspace(
     rows, goal, lengths = point_setup.prepared(View(matrix, pivot, unit), options)
     fixed, fixed_goal = lax.stop_gradient((rows, goal))
     size = default_size(rank, d)
-    count = max(128 * rank, min(2**16 // size, 8192))
+    # A coreset that keeps half of the dimensions costs more than it saves.
+    size = d if refine and d <= 2 * size else size
+    count = search.sample_size(rank, size)
 
     problem, span = rows, None
     if init is not None:
         basis, offset = (jnp.nan_to_num(a).astype(matrix.dtype) for a in lax.stop_gradient(init))
         moved = None if fixed.view.center is None else (offset - fixed.view.center) / unit
         start = Flat(orthonormal(basis), moved)
-    elif refine and count < n and count * d <= matrix.values.size:
-        # Refinement reads every row, so its start can come from a sample.
-        sample = point_setup.sampled(sample_key, fixed, fixed_goal, lengths, count)
-        wide = orthonormal(coreset_rows(coreset_key, sample, fixed_goal, rank, size).T)
-        inside = search.in_span(sample, wide)
-        start = _lifted(wide, search.search(search_key, inside, fixed_goal, rank, center))
     else:
-        coreset = coreset_rows(coreset_key, fixed if refine else rows, goal, rank, size)
-        if refine or size == d:
-            wide = orthonormal(coreset.T)
-        else:
-            wide, live = moving_span(coreset)
-            wide *= live | (jnp.arange(size) < rank)
-        inside = search.in_span(rows, wide)
-        sample = point_setup.sampled(
-            sample_key, lax.stop_gradient(inside), fixed_goal, lengths, count
-        )
+        points = fixed if refine else rows
+        # Refinement reads every row, so its coreset can come from a sample.
+        early = refine and count < n and count * d <= matrix.values.size
+        if early:
+            points = point_setup.sampled(sample_key, points, fixed_goal, lengths, count)
+        if size < d or not early:
+            span = _coreset_span(coreset_key, points, goal, rank, size, moving=not refine)
+            points = search.in_span(points, span)
+        sample = lax.stop_gradient(points)
+        if not early:
+            sample = point_setup.sampled(sample_key, sample, fixed_goal, lengths, count)
         start = search.search(search_key, sample, fixed_goal, rank, center)
-        problem, span, start = (
-            (rows, None, _lifted(wide, start)) if refine else (inside, wide, start)
-        )
+        if refine:
+            start, span = _lifted(span, start), None
+        else:
+            problem = points
 
     found = descent.descend(lax.stop_gradient(problem), fixed_goal, start, 0)
     code = descent.final_status(code, found, goal)
     problem, rows, goal, span = gated(code < int(Status.NONFINITE), (problem, rows, goal, span))
     flat, level = stationary.with_level(problem, goal, found.point, found.level)
-    flat = flat if span is None else _lifted(span, flat)
+    flat = _lifted(span, flat)
     flat = Flat(spanning(flat.basis)[0], flat.offset)
     result = _described(rows, goal, flat, level, None if init is None else init[0])
     return Subspace(*nan_if_failed(code, result), found.steps, code)

@@ -87,7 +87,7 @@ def svd(
     error of the product. Single vectors, and derivatives, are only good to about √tol.
 
     Args:
-      center: subtract the column means, without forming the centred matrix.
+      center: subtract the column means. Sparse input stays sparse.
       passes: 1 is Clarkson and Woodruff's two-sided sketch, in nnz(A) + (n + d)·poly(rank) time.
         2 is Sarlós's projection onto the rows of a sketch. More is the default method with that
         many passes, or fewer if `tol` is given and met. A power step counts as one pass.

@@ -87,12 +87,15 @@ def _triplets_jvp(primals: Any, tangents: Any) -> tuple[Triplets, Triplets]:
     # The parts of the motion that leave the spans of U and V.
     dU, dV = _outside(U, right) * inverse, _outside(V, left) * inverse
     if len(s) < min(view.shape):
+        # A product in blocks can be transposed only in its linearised form.
+        times = jax.linearize(view.times, V)[1]
+        transposed_times = jax.linearize(view.transposed_times, U)[1]
 
         def pull(y: jax.Array) -> jax.Array:
-            return _outside(V, view.transposed_times(y)) * inverse
+            return _outside(V, transposed_times(y)) * inverse
 
         def push(x: jax.Array) -> jax.Array:
-            return _outside(U, view.times(_outside(V, x))) * inverse
+            return _outside(U, times(_outside(V, x))) * inverse
 
         dV = solve_symmetric(lambda x: x - pull(push(x)), dV + pull(dU))
         dU += push(dV)

@@ -14,7 +14,7 @@ from sketchjax.linalg.dense import Dense, dot
 from sketchjax.linalg.indexing import rows_at
 from sketchjax.linalg.sweep import sweep
 from sketchjax.sketches import Sketch
-from sketchjax.sketches.hashed import Hashed
+from sketchjax.sketches.hashed import Hashed, sketch_of_blocks
 from sketchjax.tracing import pytree, static
 
 
@@ -44,15 +44,20 @@ class View:
 
     def times(self, x: jax.Array) -> jax.Array:
         """self @ x, for a matrix x."""
-        if isinstance(self.matrix, Dense) and self.center is not None:
-            return _centred_times(self.matrix.values, self.center, x, self.flipped) / self.unit
+        # A sparse product can be larger than the matrix, so it is not copied just to rescale it.
+        if not isinstance(self.matrix, Dense) and len(x) < self.shape[0]:
+            return self._product(x / self.unit)
+        return self._product(x) / self.unit
+
+    def _product(self, x: jax.Array) -> jax.Array:
+        matrix, center = self.matrix, self.center
+        if center is None:
+            return _transposed_times(matrix, x) if self.flipped else matrix.times(x)
+        if isinstance(matrix, Dense):
+            return _centred_times(matrix.values, center, x, self.flipped)
         if self.flipped:
-            product = _transposed_times(self.matrix, x)
-            shift = 0 if self.center is None else self.center[:, None] * x.sum(0)
-        else:
-            product = self.matrix.times(x)
-            shift = 0 if self.center is None else dot(self.center, x)
-        return (product - shift) / self.unit
+            return matrix.transposed_times(x) - center[:, None] * x.sum(0)
+        return matrix.times(x) - dot(center, x)
 
     def transposed_times(self, y: jax.Array) -> jax.Array:
         """self.T @ y, for a matrix y."""
@@ -75,6 +80,7 @@ class View:
         return _shifted_sketch(self.flipped, sketch, self.matrix, self.center) / self.unit
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
 def _centred_times(values: jax.Array, center: jax.Array, x: jax.Array, flipped: bool) -> jax.Array:
     count, width = values.shape
     length = count if is_sharded(values) else block_length(count, width, values.dtype, at_least=64)
@@ -87,6 +93,15 @@ def _centred_times(values: jax.Array, center: jax.Array, x: jax.Array, flipped: 
         return None, _transposed_times(Dense(rows - center), y).T
 
     return sweep(visit, (values, x), length)[1].T
+
+
+@_centred_times.defjvp
+def _centred_times_jvp(flipped: bool, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    # A gradient is as large as the matrix, so here a centred copy does no harm.
+    def whole(values: jax.Array, center: jax.Array, x: jax.Array) -> jax.Array:
+        return View(Dense(values - center), flipped=flipped).times(x)
+
+    return jax.jvp(whole, primals, tangents)
 
 
 def _shifted_sketch(flipped: bool, sketch: Sketch, matrix: Matrix, center: Any) -> jax.Array:
@@ -111,7 +126,7 @@ def _centred_sketch(flipped: bool, sketch: Sketch, matrix: Dense, center: jax.Ar
             return (rows_at(values, offset, length, 1) - rows_at(center, offset, length)).T
         return rows_at(values, offset, length) - center
 
-    return sketch.of_blocks(read, values.shape[0 if flipped else 1], values.dtype)
+    return sketch_of_blocks(sketch, read, values.shape[0 if flipped else 1], values.dtype)
 
 
 @_centred_sketch.defjvp
@@ -129,11 +144,15 @@ def _transposed_times(matrix: Matrix, y: jax.Array) -> jax.Array:
 
 def column_means(matrix: Matrix) -> jax.Array:
     """The mean row."""
+    # As products: XLA's own sums down the columns of a wide matrix are ten times slower.
+    count = matrix.shape[0]
+    ones = jnp.ones((count, 1), matrix.dtype)
+    rough = _transposed_times(matrix, ones)[:, 0] / count
     if not isinstance(matrix, Dense):
-        return matrix.transposed_times(jnp.ones(matrix.shape[0], matrix.dtype)) / matrix.shape[0]
+        return rough
     # The second sum repairs the rounding of the first, which matters under a large offset.
-    rough = jax.lax.stop_gradient(matrix.values.mean(0))
-    return rough + (matrix.values - rough).mean(0)
+    rough = jax.lax.stop_gradient(rough)
+    return rough + _centred_times(matrix.values, rough, ones, True)[:, 0] / count
 
 
 def unit_near(size: jax.Array) -> jax.Array:

@@ -80,20 +80,6 @@ class Hashed(Oblivious):
         length = block_length(count, 4 * d, block.dtype)
         return self._read_table(accumulate(_add_rows, shape, length, (self, start), block))
 
-    def of_blocks(self, read: Callable[[jax.Array, int], jax.Array], d: int, dtype: Any) -> Any:
-        """S @ A for an n×d matrix that is never formed: `read(offset, length)` gives its rows.
-
-        It is not for differentiation.
-        """
-        length = block_length(self.n, 4 * d, dtype, at_least=64)
-
-        def add(table: jax.Array, offset: jax.Array, fresh: jax.Array) -> jax.Array:
-            block = jnp.where(fresh[:, None], read(offset, length), 0)
-            return _add_rows((self, None), table, block, offset)
-
-        table = jnp.zeros(self._table_shape(self.n, d, dtype), dtype)
-        return self._read_table(fold(add, table, self.n, length))
-
     def _apply_transposed(self, matrix: jax.Array) -> jax.Array:
         d, count = matrix.shape
         shape = self._table_shape(count, d, matrix.dtype)
@@ -119,6 +105,23 @@ class Hashed(Oblivious):
         parts = view, operand[row:-1, :column], operand[edges]
         placed = (on_device(part, operand.dtype) for part in parts)
         return jax.block_until_ready(_apply_parts(self, *placed, edges, start))
+
+
+def sketch_of_blocks(
+    sketch: Hashed, read: Callable[[jax.Array, int], jax.Array], d: int, dtype: Any
+) -> jax.Array:
+    """S @ A for an n×d matrix that is never formed: `read(offset, length)` gives its rows.
+
+    It is not for differentiation.
+    """
+    length = block_length(sketch.n, 4 * d, dtype, at_least=64)
+
+    def add(table: jax.Array, offset: jax.Array, fresh: jax.Array) -> jax.Array:
+        block = jnp.where(fresh[:, None], read(offset, length), 0)
+        return _add_rows((sketch, None), table, block, offset)
+
+    table = jnp.zeros(sketch._table_shape(sketch.n, d, dtype), dtype)
+    return sketch._read_table(fold(add, table, sketch.n, length))
 
 
 def _aligned_corner(array: Any) -> tuple[int, int] | None:

@@ -22,12 +22,25 @@ def shuffled_with_duplicates(dense):
     return BCOO((np.r_[values, np.full(40, np.nan)], np.r_[indices, padding]), shape=dense.shape)
 
 
+def batched(dense):
+    columns = np.argsort(dense == 0, axis=1, kind="stable").astype(np.int32)
+    return BCOO((np.take_along_axis(dense, columns, 1), columns[..., None]), shape=dense.shape)
+
+
+def padded(dense):
+    csr = scipy.sparse.csr_array(dense)
+    spare = np.full(40, dense.shape[1], np.int32)
+    return BCSR(
+        (np.r_[csr.data, 0 * spare], np.r_[csr.indices, spare], csr.indptr), shape=csr.shape
+    )
+
+
 FORMS = {
     "csr": scipy.sparse.csr_array,
     "csc": scipy.sparse.csc_matrix,
     "bcoo": shuffled_with_duplicates,
-    "batched bcoo": lambda dense: BCOO.fromdense(dense, n_batch=1),
-    "padded bcsr": lambda dense: BCSR.fromdense(dense, nse=300),
+    "batched bcoo": batched,
+    "padded bcsr": padded,
     "empty": lambda dense: scipy.sparse.csr_array(dense.shape),
 }
 

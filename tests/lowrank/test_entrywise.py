@@ -99,8 +99,9 @@ def test_huber_beats_the_svd_and_the_published_cost_on_blocks(key):
     assert fit.objective < 1510 < loss(A - U[:, :12] * s[:12] @ Vt[:12]).sum()
 
 
-def test_missing_entries_of_a_wide_matrix_in_several_blocks(key, rng):
-    A, clean = corrupted(rng, 150, 3001, 3)
+def test_missing_entries_of_a_wide_matrix_in_several_blocks(key, rng, monkeypatch):
+    monkeypatch.setattr("sketchjax.linalg.blocking._CPU_BLOCK_BYTES", 1 << 18)
+    A, clean = corrupted(rng, 150, 601, 3)
     A += 0.01 * rng.normal(size=A.shape)
     seen = rng.random(A.shape) < 0.6
     A[~seen] = np.nan

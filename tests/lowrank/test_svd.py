@@ -94,12 +94,13 @@ def test_centred_digits_with_signs_and_a_warm_start(key):
     assert_allclose(warm.Vt, -Vt, atol=1e-5)
 
 
-@pytest.mark.parametrize("shape", [(3001, 300), (300, 3001)])
-def test_centring_in_float32_loses_nothing_to_a_huge_column(key, with_spectrum, shape):
+@pytest.mark.parametrize("shape", [(401, D), (D, 401)])
+def test_centring_in_float32_loses_nothing_to_a_huge_column(key, with_spectrum, shape, monkeypatch):
+    monkeypatch.setattr("sketchjax.linalg.blocking._CPU_BLOCK_BYTES", 50_000)
     A = with_spectrum(*shape, 1 / J).astype(np.float32)
     A[:, 3] = 1.7e9
-    program = jax.jit(lambda A: sj.svd(key, A, RANK, center=True)).lower(A).compile()
-    (U, s, Vt), centred = jax.device_get(program(A)), A - A.mean(0, dtype=float)
+    U, s, Vt = jax.device_get(sj.svd(key, A, RANK, center=True))
+    centred = A - A.mean(0, dtype=float)
     best = np.linalg.norm(np.linalg.svd(centred, compute_uv=False)[RANK:])
     assert np.linalg.norm(centred - U * s @ Vt) <= 1.001 * best
 
@@ -136,7 +137,7 @@ def test_wide_sparse_and_centred(key, rng):
 
 
 def test_a_poor_sketch_of_the_callers_is_repaired(key, with_spectrum):
-    A = with_spectrum(N, D, 1 / J)
+    A = with_spectrum(N, D, 1 / J).astype(np.float32)
     A[:, -2:] = 0
     A[[5, 7], [-1, -2]] = 3.0
     assert error_ratio(A, sj.svd(key, A, RANK, sketch=sj.uniform_sample(key, RANK, N))) <= 1.001
@@ -165,7 +166,9 @@ def test_gradient_of_the_one_pass_algorithm(rng, derivatives):
     assert_allclose(*slopes(rng.normal(size=(40, 120))), rtol=1e-5)
 
 
-def test_second_derivative(key, rng):
+def test_second_derivative_through_centred_blocks(key, rng, monkeypatch):
+    monkeypatch.setattr("sketchjax.linalg.blocking._CPU_BLOCK_BYTES", 1000)
+
     def curvature(svd):
         def cubes(t):
             U, s, Vt = svd(A + t * E)
@@ -173,9 +176,9 @@ def test_second_derivative(key, rng):
 
         return jax.jit(jax.jacfwd(jax.grad(cubes)))(0.0)
 
-    A, E = rng.normal(size=(2, 12, 6))
-    expected = curvature(lambda A: jnp.linalg.svd(A, full_matrices=False))
-    assert_allclose(curvature(lambda A: sj.svd(key, A, 2)), expected, rtol=1e-8)
+    A, E = rng.normal(size=(2, 131, 6))
+    expected = curvature(lambda A: jnp.linalg.svd(A - A.mean(0), full_matrices=False))
+    assert_allclose(curvature(lambda A: sj.svd(key, A, 2, center=True)), expected, rtol=1e-8)
 
 
 def test_one_bad_problem_in_a_batch(key, rng):

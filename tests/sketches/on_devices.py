@@ -41,9 +41,11 @@ def check(S, mesh, spec):
         assert np.prod([int(size) for size in dimensions.split(",")]) <= 4 * m * d, (S, exchanged)
 
 
+# Explicit axes are turned into automatic ones inside, so those need only some of the families.
+families = [sj.CountSketch, sj.SRHT, sj.SparseSign, sj.Gaussian, sj.uniform_sample]
 for kind, spec in ((AxisType.Auto, jax.P("y")), (AxisType.Explicit, jax.P(("x", "y")))):
     mesh = jax.make_mesh((2, 2), ("x", "y"), axis_types=(kind, kind))
-    for family in (sj.CountSketch, sj.SparseSign, sj.Gaussian, sj.SRHT, sj.uniform_sample):
+    for family in families[:2] if kind == AxisType.Auto else families:
         check(family(key, m, n), mesh, spec)
     S = sj.MSketch(key, m, n)
     expected = S @ A[:, 0]

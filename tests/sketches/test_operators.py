@@ -73,21 +73,29 @@ def test_block_loops_with_a_ragged_end(key, family, monkeypatch):
     assert_close(result, dense[:, 6:] @ tall[6:])
     assert_close(pull_back(Y)[0], dense[:, 6:].T @ Y)
     assert_close(S.T @ Y, dense.T @ Y)
-    result, pull_back = jax.vjp(lambda wide: wide @ S.T, tall.T)
-    assert_close(result, tall.T @ dense.T)
-    assert_close(pull_back(Y.T)[0], Y.T @ dense)
     assert_close(S.apply(scipy.sparse.csr_array(tall[6:]), 6), dense[:, 6:] @ tall[6:])
+
+
+def test_a_wide_matrix_in_blocks_of_columns(key, monkeypatch):
+    monkeypatch.setattr("sketchjax.linalg.blocking._CPU_BLOCK_BYTES", 2000)
+    S, wide = sj.SparseSign(key, M, 1003), rng.standard_normal((3, 1003))
+    dense = np.asarray(S.todense())
+    result, pull_back = jax.vjp(lambda wide: wide @ S.T, wide)
+    assert_close(result, wide @ dense.T)
+    assert_close(pull_back(Y.T)[0], Y.T @ dense)
 
 
 @pytest.mark.parametrize("family", [sj.CountSketch, sj.Gaussian, sj.uniform_sample])
 def test_gradient_in_stored_values(key, family):
-    S, sparse = family(key, M, N), BCOO.fromdense(A * (A > 1))
-    rows, columns = sparse.indices.T
+    S, sparse = family(key, M, N), BCOO.from_scipy_sparse(scipy.sparse.coo_array(A * (A > 1)))
+    rows, columns = np.asarray(sparse.indices).T
 
     def projection(values):
         return (S @ BCOO((values, sparse.indices), shape=A.shape) * Y).sum()
 
-    assert_close(jax.grad(projection)(sparse.data), (np.asarray(S.todense()).T @ Y)[rows, columns])
+    assert_close(
+        jax.jit(jax.grad(projection))(sparse.data), (np.asarray(S.todense()).T @ Y)[rows, columns]
+    )
 
 
 def test_other_operands(key):

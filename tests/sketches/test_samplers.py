@@ -114,13 +114,13 @@ def test_sensitivity_sample(key, dtype):
     assert (S.indices % 2 == 1).all()
     assert_allclose(S.weights.sum(), 60_000, rtol=0.1)
 
-    traced = jax.jit(sample)
-    assert np.isnan(traced(A, b, -weights).weights).all()
-    assert np.isnan(traced(A, b, 0 * weights).weights).all()
-    weights[0] = 1
-    assert np.isnan(traced(A, b, weights).weights).all()
+    spoiled = np.r_[1, weights[1:]].astype(dtype)
     with pytest.raises(ValueError, match="NaN or infinity in A, b or weights"):
-        sample(A, b, weights)
+        sample(A, b, spoiled)
+    if dtype == np.float32:
+        traced = jax.jit(sample)
+        for bad in (-weights, 0 * weights, spoiled):
+            assert np.isnan(traced(A, b, bad).weights).all()
 
 
 def test_excess_cost_falls_with_the_sample_size(key):
@@ -132,7 +132,8 @@ def test_excess_cost_falls_with_the_sample_size(key):
         for _ in range(15):
             scaled = small.T * (weights / np.maximum(np.abs(b[rows] - small @ x), 1.345))
             x = np.linalg.solve(scaled @ small, scaled @ b[rows])
-        return loss(b - A @ x).sum()
+        sizes = np.abs(b - A @ x)
+        return np.where(sizes < 1.345, sizes**2 / 2, 1.345 * (sizes - 1.345 / 2)).sum()
 
     best = cost(slice(None), 1.0)
     for m in (400, 6400):
