@@ -5,8 +5,9 @@ import json
 import resource
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
@@ -19,12 +20,12 @@ _MEMORY_LIMIT = 1.5e9
 _BLOCK_ROWS, _WIDTH, _BLOCKS = 50_000, 49, 500
 
 
-def streamed_irls(blocks: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+def streamed_irls(blocks: Callable, width: int) -> np.ndarray:
     """Huber regression at scale 1, with one pass for each reweighted least-squares fit."""
-    x = np.zeros(blocks[0][0].shape[1])
+    x = np.zeros(width)
     for _ in range(100):
         gram, pulled, squares = 0, 0, 0
-        for A, b in blocks:
+        for A, b in blocks():
             r = b - A @ x
             w = problems.HUBER_C / np.maximum(np.abs(r), problems.HUBER_C)
             gram, pulled = gram + (A.T * w) @ A, pulled + (w * r) @ A
@@ -37,17 +38,33 @@ def streamed_irls(blocks: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
 
 
 def huber() -> Iterator[Comparison]:
+    """Blocks in memory cost nothing to read, so there the saved passes count for least."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
     A, b = problems.regression(1_000_000, 50, condition=1e3)
-    blocks = list(zip(np.array_split(A, 23), np.array_split(b, 23), strict=True))
+    held = list(zip(np.array_split(A, 23), np.array_split(b, 23), strict=True))
     key = jax.random.key(0)
     optimum = np.asarray(sj.regress(key, A, b, scale=1.0).coef)
-    yield Comparison(
-        "stream Huber, 10⁶×50",
-        lambda: sj.stream.regress(key, blocks, scale=1.0).coef,
-        {"streamed NumPy IRLS": lambda: streamed_irls(blocks)},
-        lambda x: float(np.std(A @ (np.asarray(x) - optimum))),
-        1e-6,
-    )
+    with tempfile.TemporaryDirectory() as folder:
+        path = f"{folder}/rows.parquet"
+        table = pa.table([*A.T, b], [f"x{j}" for j in range(51)])
+        pq.write_table(table, path, row_group_size=1 << 16, use_dictionary=False)
+
+        def read() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+            with pq.ParquetFile(path) as file:
+                for batch in file.iter_batches():
+                    columns = np.stack([column.to_numpy() for column in batch.columns])
+                    yield columns[:-1].T, columns[-1]
+
+        for name, blocks in ("in memory", lambda: held), ("from Parquet", read):
+            yield Comparison(
+                f"stream Huber, 10⁶×50, {name}",
+                lambda blocks=blocks: sj.stream.regress(key, blocks, scale=1.0).coef,
+                {"streamed NumPy IRLS": functools.partial(streamed_irls, blocks, 50)},
+                lambda x: float(np.std(A @ (np.asarray(x) - optimum))),
+                1e-6,
+            )
 
 
 def svd() -> Iterator[Comparison]:

@@ -30,7 +30,7 @@ class Layout:
         self._labelled, self._throw, self._x64 = labelled, throw, jax.enable_x64.value
         self.passes, self.width, self.length = 0, -1, 1
         self.dtype = np.dtype(np.float32)
-        self.weighted = self.own_weights = False
+        self.weighted = self.own_weights = self.by_column = False
 
     def parse(self, block: Any, where: str) -> Rows:
         """The block's arrays, with their shapes checked. An empty block has none."""
@@ -83,6 +83,8 @@ class Layout:
     def _set_layout(self, A: Any, target_shape: tuple[int, ...], names: Any) -> None:
         self.width, self.sparse, self.names = A.shape[1], is_sparse(A), names
         self.target_shape = target_shape
+        # As a data frame lies in memory. Only the speed of the checksums depends on it.
+        self.by_column = isinstance(A, np.ndarray) and A.strides[0] < A.strides[1]
         self.faults = np.zeros(target_shape or 1, np.int32)
         size = min(self.width, _SPARSE_ROW_SIZE) if self.sparse else self.width
         self.length = block_length(_LONGEST_CHUNK, size + 2 * len(self.faults), DOUBLE, at_least=64)

@@ -48,6 +48,8 @@ def refine_by_samples(
     limits = tol, float(np.finfo(source.dtype).eps) / np.finfo(np.float64).eps
     foci: dict[int, Focus] = {}
     settled: dict[int, int] = {}
+    # Each claim's importance adds up to about 1, but some fall on too few rows to fill their part.
+    filled = 0.6 if kinked else 0.9
     answers, standstills = dict(answers), dict.fromkeys(answers, 0)
 
     def prepare(j: int, task: Task) -> None:
@@ -76,11 +78,14 @@ def refine_by_samples(
         return standstills[j] > 0
 
     def take_step(step: int) -> None:
-        nonlocal frame
+        nonlocal frame, filled
         some = next(iter(foci.values()))
         idle = some._replace(shares=0 * some.shares)
         each = [foci.get(j, idle) for j in range(len(pilot.total))]
-        rows, totals = _survey(rng, source, model, frame, pilot.size, each)
+        claims = sum(np.count_nonzero(focus.shares) for focus in each)
+        reservoir = Reservoir(rng, pilot.size, threshold=filled * claims / pilot.size)
+        rows, totals = _survey(reservoir, source, model, frame, each)
+        filled *= max(count(rows) / pilot.size, 0.5) ** 2
         task_of = target_tasks(model, rows, pilot.size)
         r, certain = (
             padded(part, task_of(0).shape[0]) for part in (rows["r"], rows["chance"] == 1)
@@ -110,18 +115,9 @@ def _robust_weights(task: Task, r: np.ndarray, focus: Focus) -> np.ndarray:
 
 
 def _survey(
-    rng: np.random.Generator,
-    source: Source,
-    model: Task,
-    frame: Frame,
-    size: int,
-    foci: list[Focus],
+    reservoir: Reservoir, source: Source, model: Task, frame: Frame, foci: list[Focus]
 ) -> tuple[Rows, Any]:
     """One pass: a sample with its residuals "r", and each target's sums and cost."""
-    # Each claim's importance adds up to about 1, but ties may be too few to fill their part.
-    claims = sum(np.count_nonzero(focus.shares) for focus in foci)
-    filled = 0.6 if is_kinked(model.loss) else 0.9
-    reservoir = Reservoir(rng, size, threshold=filled * claims / size)
     totals, (model, focus) = None, jax.device_put((model, stacked(foci)))
 
     def measured(chunk: Rows) -> Any:

@@ -94,7 +94,7 @@ class Source(Layout):
                 where = f"block {seen - 1}"
                 rows = self.parse(block, where)
                 size = count(rows) if rows else 0
-                checksum = checker.submit(_checksum, dict(rows), size, self.length)
+                checksum = checker.submit(_checksum, dict(rows), self.length, self.by_column)
                 if labels is not None:
                     name = f"clusters for {where}"
                     rows["cluster"] = cluster_labels(next(labels, None), size, name)
@@ -121,13 +121,15 @@ def _check_iterable(blocks: Any, verb: str) -> None:
         )
 
 
-def _checksum(rows: Rows, size: int, length: int) -> int:
+def _checksum(rows: Rows, length: int, by_column: bool) -> int:
     """`length` rows at a time, so that a large block is never copied whole."""
     digest = 0
-    for value in (
-        whole[at : at + length] for at in range(0, size, length) for whole in rows.values()
-    ):
-        sparse = scipy.sparse.issparse(value)
-        for part in (value.data, value.indices, value.indptr) if sparse else (value,):
-            digest = zlib.crc32(np.ascontiguousarray(part).view(np.uint8).data, digest)
+    for start in range(0, count(rows) if rows else 0, length):
+        for value in take(rows, slice(start, start + length)).values():
+            if scipy.sparse.issparse(value):
+                parts = [value.data, value.indices, value.indptr]
+            else:
+                parts = [value.T if by_column else value]
+            for part in parts:
+                digest = zlib.crc32(np.ascontiguousarray(part).view(np.uint8).data, digest)
     return digest

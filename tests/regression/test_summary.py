@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -112,7 +114,10 @@ def test_weights_targets_and_sparse_data():
     expected = errors(sj.summarize(plain, A[rows], B[rows], clusters=CLUSTERS[rows]))
 
     data = scipy.sparse.csr_array(A), np.column_stack([B, np.where(counts, 2 * B, np.nan)])
-    fit = sj.regress(KEY, A, data[1], weights=counts, intercept=True)
+    scaled = ("coef", "intercept", "scale")
+    fields = {name: np.multiply.outer(getattr(plain, name), [1, 2]) for name in scaled}
+    fields |= {name: np.repeat(getattr(plain, name), 2) for name in ("rank", "status_code")}
+    fit = dataclasses.replace(plain, has_weights=True, target_axes=1, **fields)
     summary = sj.summarize(fit, *data, weights=counts, clusters=CLUSTERS)
     np.testing.assert_allclose(errors(summary), np.outer(expected, [1, 2]), rtol=1e-8)
     assert summary.conf_int().shape == (3, 2, 2) and "target 1" in str(summary)
