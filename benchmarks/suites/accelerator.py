@@ -5,6 +5,7 @@ import importlib.util
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import sketchjax as sj
 from benchmarks import peers
@@ -70,6 +71,16 @@ def least_squares():
             return torch.linalg.solve(R[:D, :D], R[:D, D]).cpu().numpy()
 
         rivals["PyTorch QR"] = torch_qr
+    if importlib.util.find_spec("cupy"):
+        import cupy
+
+        both = cupy.from_dlpack(jnp.column_stack([A, b]))
+
+        def cupy_qr():
+            R = cupy.linalg.qr(both, mode="r").get()
+            return np.linalg.solve(R[:D, :D], R[:D, D])
+
+        rivals["CuPy QR"] = cupy_qr
     targets = dict.fromkeys(rivals, 5)
     rivals["JAX normal equations in float64"] = lambda: in_float64(A, b)
     yield Comparison(
@@ -102,4 +113,4 @@ def batch():
     yield from against_irls(100_000, 256, 8, 2)
 
 
-CASES = [] if jax.default_backend() == "cpu" else [sketches, least_squares, huber, batch]
+CASES = [] if jax.default_backend() == "cpu" else [sketches, huber, batch, least_squares]

@@ -50,7 +50,8 @@ class Adopted(Dense):
         def visit(part: jax.Array, offset: jax.Array, _: object) -> tuple[jax.Array, None]:
             return dot(self.swept(part, offset), x), None
 
-        return sweep(visit, self.to_sweep(), block_length(*self.shape, self.dtype))[0]
+        length = block_length(self.shape[0], self.width, self.dtype)
+        return sweep(visit, self.to_sweep(), length)[0]
 
     def take(self, indices: jax.Array) -> jax.Array:
         def row(index: jax.Array) -> jax.Array:

@@ -1,5 +1,6 @@
 """Moves host arrays to the device."""
 
+import math
 from typing import Any
 
 import jax
@@ -25,13 +26,17 @@ def for_jit(array: Any, dtype: np.dtype) -> Any:
     return on_device(array, dtype)
 
 
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An array that JAX adopts without a copy, on a CPU."""
+    size = math.prod(shape) * dtype.itemsize
+    buffer = np.empty(size + ALIGNMENT, np.uint8)
+    return buffer[-buffer.ctypes.data % ALIGNMENT :][:size].view(dtype).reshape(shape)
+
+
 def _aligned(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """JAX adopts an aligned buffer as it is. Its own copy is several times slower than NumPy's."""
+    """JAX's own copy is several times slower than NumPy's."""
     if array.dtype == dtype and array.flags.c_contiguous and array.ctypes.data % ALIGNMENT == 0:
         return np.asarray(array)
-    size = array.size * np.dtype(dtype).itemsize
-    buffer = np.empty(size + ALIGNMENT, np.uint8)
-    offset = -buffer.ctypes.data % ALIGNMENT
-    copy = buffer[offset : offset + size].view(dtype).reshape(array.shape)
+    copy = aligned_empty(array.shape, np.dtype(dtype))
     np.copyto(copy, array, casting="unsafe")
     return copy

@@ -55,10 +55,10 @@ def check_pairing(sketch: Sketch, task: Task) -> None:
             f"{name} flips signs at random, so with a loss that is not known to be symmetric "
             f"({loss!r}) refine=False would fit the median; {_USE_SAMPLING}"
         )
-    if isinstance(sketch, Stable):
-        if sketch.p != _power(loss):
-            raise ValueError(f"Stable(p={sketch.p}) suits only Lp({sketch.p}); {_USE_SAMPLING}")
-    elif not isinstance(sketch, MSketch) and not isinstance(loss, L2):
+    for factor in _stable_factors(sketch):
+        if factor.p != _power(loss):
+            raise ValueError(f"Stable(p={factor.p}) suits only Lp({factor.p}); {_USE_SAMPLING}")
+    if not isinstance(sketch, MSketch | Stable) and not isinstance(loss, L2):
         raise ValueError(
             f"{name} preserves only sums of squares, so refine=False would not fit {loss!r}; "
             "use sketch=sj.MSketch, a row sample, sketch=None or refine=True"
@@ -71,6 +71,11 @@ def check_pairing(sketch: Sketch, task: Task) -> None:
             raise ValueError(f"{name} takes only weights of 0 and 1; {_USE_SAMPLING}")
 
 
+def _stable_factors(sketch: Sketch) -> list[Stable]:
+    parts = jax.tree.leaves(sketch, is_leaf=lambda part: isinstance(part, Stable))
+    return [part for part in parts if isinstance(part, Stable)]
+
+
 def _power(loss: Loss) -> float | None:
     if isinstance(loss, Lp) and not is_traced(loss):
         return float(loss.p)
@@ -79,7 +84,7 @@ def _power(loss: Loss) -> float | None:
 
 
 def _inflates_cost(sketch: Sketch) -> bool:
-    return isinstance(sketch, Stable) or (sketch.weighted and sketch.signed)
+    return bool(_stable_factors(sketch)) or (sketch.weighted and sketch.signed)
 
 
 def importance_sample(key: jax.Array, size: int, task: Task) -> RowSample:

@@ -5,6 +5,8 @@ of k rows, as in Salibian-Barrera and Yohai's fast-S. With many columns such a s
 so the others are the half of the rows that lies nearest the median in some direction.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -14,6 +16,7 @@ from sketchjax.linalg.dense import Dense, dot
 from sketchjax.linalg.selection import middle_values
 from sketchjax.linalg.sweep import sweep
 from sketchjax.losses import Huber
+from sketchjax.regression.levels import regain_levels
 from sketchjax.regression.problem import Problem, positive_or
 from sketchjax.regression.reduction import row_norms
 from sketchjax.regression.rough_fit import Guess, damped_solve, rough_fit
@@ -26,6 +29,8 @@ _MOST_TRIALS = 500
 _HUGE = 1e12
 _TRIAL_FLOPS = 1e9
 _FINALISTS = 3
+_ROUNDS = 3
+_LEVEL_TRIALS = 4
 # Two fits are of different kinds if the mean bisquare of their difference is above this.
 _DISTINCT = 0.35
 
@@ -82,9 +87,17 @@ def s_start(
     ys, scales = sweep(try_subsets, subsets, group)[0]
     best = _finalists(few, ys, jnp.nan_to_num(scales, nan=jnp.inf))
 
+    raw = jnp.where(weights[:, None] > 0, design.matrix.take(chosen), 0)
+    priorities = uniforms(key, "levels", (_ROUNDS * _LEVEL_TRIALS, len(b)), b)
+
+    def one_round(state: Any, priorities: jax.Array) -> tuple[Any, None]:
+        y, scale = state
+        v = regain_levels(sample, raw, sample.residual(y) / scale, priorities)
+        weights = sample.weigh(S_LOSS.weight(v))
+        return refine(sample, y, scale, weights, 4 if count > size else 14), None
+
     def finish(y: jax.Array, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
-        weights = sample.weigh(S_LOSS.weight(sample.residual(y) / scale))
-        return refine(sample, y, scale, weights, 12 if count > size else 40)
+        return lax.scan(one_round, (y, scale), priorities.reshape(_ROUNDS, -1, len(b)))[0]
 
     ys, scales = jax.vmap(finish)(ys[best], scales[best])
     xs = dot(ys, basis.T)

@@ -7,7 +7,6 @@ from typing import Any, ClassVar, TypeVar, dataclass_transform
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.sparse import BCOO, BCSR
 
 from sketchjax.inputs import as_key, as_size, compute_dtype, numeric
 from sketchjax.linalg.blocking import is_sharded
@@ -347,18 +346,3 @@ class Scaled(Sketch):
 
     def _apply_sparse(self, block: Sparse, start: jax.Array | None) -> jax.Array:
         return self._scale(self.sketch._apply_sparse(block, start))
-
-
-def _leave_sketches_to_us(kind: Any) -> None:
-    """JAX's sparse types raise on an unknown operand, where Python's rule is to let it answer."""
-    multiply = kind.__matmul__
-
-    @functools.wraps(multiply)
-    def deferring(matrix: Any, other: Any) -> Any:
-        return NotImplemented if isinstance(other, Sketch | Transposed) else multiply(matrix, other)
-
-    kind.__matmul__ = deferring
-
-
-_leave_sketches_to_us(BCOO)
-_leave_sketches_to_us(BCSR)

@@ -1,6 +1,5 @@
 """Rows on the host, and their way to the device in shapes that compile once."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -8,9 +7,10 @@ import jax
 import numpy as np
 import scipy.sparse
 
-from sketchjax.inputs import Matrix, on_device
+from sketchjax.inputs import Matrix
 from sketchjax.linalg.dense import Dense
 from sketchjax.linalg.sparse import Sparse
+from sketchjax.linalg.transfer import aligned_empty, on_device
 from sketchjax.regression.task import Task
 
 #: Arrays of one length. "A" is dense or CSR. "b" and "w" have a column for each target.
@@ -19,7 +19,6 @@ Rows = dict[str, Any]
 DOUBLE = np.dtype(np.float64)
 # Padding entries alternate between two spare rows, so that they make no long row for `gram`.
 _SPARE_ROWS = 2
-_ALIGNMENT = 64
 
 
 def count(rows: Rows) -> int:
@@ -42,7 +41,7 @@ def _stack(arrays: list[Any], length: int, dtype: np.dtype | None = None) -> Any
         return scipy.sparse.vstack(arrays, "csr")
     dtype, size = np.result_type(*arrays) if dtype is None else dtype, sum(map(len, arrays))
     shape = max(size, length), *arrays[0].shape[1:]
-    result = _aligned_empty(shape, dtype) if dtype.kind == "f" else np.empty(shape, dtype)
+    result = aligned_empty(shape, dtype) if dtype.kind == "f" else np.empty(shape, dtype)
     np.concatenate(arrays, out=result[:size])
     result[size:] = 0
     return result
@@ -66,7 +65,8 @@ def regroup(pieces: Iterable[Rows], length: int) -> Iterator[Rows]:
             part = take(piece, slice(done, done + length - filled))
             size = count(part)
             if not scipy.sparse.issparse(part["A"]):
-                dense = _aligned_empty((length, part["A"].shape[1])) if dense is None else dense
+                shape = length, part["A"].shape[1]
+                dense = aligned_empty(shape, DOUBLE) if dense is None else dense
                 dense[filled : filled + size] = part.pop("A")
             held.append({name: array.copy() for name, array in part.items()})
             done, filled = done + size, filled + size
@@ -75,13 +75,6 @@ def regroup(pieces: Iterable[Rows], length: int) -> Iterator[Rows]:
                 held, filled, dense = [], 0, None
     if held:
         yield chunk()
-
-
-def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype = DOUBLE) -> np.ndarray:
-    """On a CPU, JAX adopts such an array without a copy."""
-    size = math.prod(shape) * dtype.itemsize
-    buffer = np.empty(size + _ALIGNMENT, np.uint8)
-    return buffer[-buffer.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
 def padded(array: np.ndarray, length: int, dtype: np.dtype | None = None) -> np.ndarray:

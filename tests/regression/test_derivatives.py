@@ -6,6 +6,7 @@ import pytest
 from jax.experimental.sparse import BCOO
 
 import sketchjax as sj
+from sketchjax.linalg import blocking
 from sketchjax.losses import L1L2, L2, Fair, Huber, Lp, Quantile, Tukey
 from tests.references import SOLVER_LOSSES, central_difference, contaminated
 
@@ -83,6 +84,16 @@ def test_gradients_over_many_blocks():
     A, b = contaminated(70_001, 12)
     function = lambda A, b: sj.regress(KEY, A, b, Fair(), scale=1.0, tol=1e-13).coef  # noqa: E731
     assert_gradient_is_right(function, A, b)
+
+
+def test_second_derivatives_over_many_blocks(monkeypatch):
+    for name in ("_CPU_BLOCK_BYTES", "_ACCELERATOR_BLOCK_BYTES"):
+        monkeypatch.setattr(blocking, name, 3000)
+    (A, b), change = contaminated(301, 3), contaminated(301, 3, seed=1)[0]
+    slope = jax.grad(lambda t: (sj.lstsq(KEY, A + t * change, b).coef ** 2).sum())
+    bend = jax.jit(lambda t: jax.jvp(slope, (t,), (1.0,))[1])(0.0)
+    sizes = [(np.linalg.lstsq(A + t * change, b)[0] ** 2).sum() for t in (-1e-4, 0, 1e-4)]
+    np.testing.assert_allclose(bend, np.diff(sizes, 2)[0] / 1e-8, rtol=1e-5)
 
 
 @pytest.mark.optimised

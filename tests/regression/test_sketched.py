@@ -116,6 +116,7 @@ def test_refining_makes_the_sketch_irrelevant(key, options):
         (Quantile(0.9), {"sketch": sj.MSketch}, "median"),
         (Huber(), {"sketch": sj.CountSketch}, "sums of squares"),
         (Huber(), {"sketch": sj.Stable}, "suits only"),
+        (L2(), {"sketch": lambda k, m, n: sj.CountSketch(k, m, m) @ sj.Stable(k, m, n)}, "suits"),
         (Huber(), {"sketch": sj.MSketch, "ridge": 1.0}, "ridge"),
         (Huber(), {"sketch": sj.MSketch, "weights": np.full(len(B), 2)}, "0 and 1"),
         (Huber(), {"sketch_size": 3}, "cannot determine"),

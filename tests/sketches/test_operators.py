@@ -104,10 +104,8 @@ def test_other_operands(key):
     for form in (sparse.tocsc(), sparse.tocoo(), sparse.tolil(), BCSR.from_scipy_sparse(sparse)):
         assert_close(S @ form, dense @ sparse)
     wide = scipy.sparse.csr_matrix(sparse.T)
-    ours = BCOO.from_scipy_sparse(wide), BCSR.from_scipy_sparse(wide), jnp.asarray(wide.toarray())
-    for left in (sparse.T, wide, *ours):
+    for left in (sparse.T, wide, jnp.asarray(wide.toarray())):
         assert_close(left @ S.T, (dense @ sparse).T)
-    assert_close(ours[0] @ A, wide @ A)
     assert_close(Y.T @ S, Y.T @ dense)
     assert_close(S.T @ scipy.sparse.csr_array(Y), dense.T @ Y)
     assert_close(S @ list(range(N)), dense @ np.arange(N))
