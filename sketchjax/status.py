@@ -42,7 +42,7 @@ _ADVICE = {
         "converged with scale 0, because most of the data fit exactly; "
         "for one-hot or mostly zero targets, pass a fixed scale"
     ),
-    Status.MAX_STEPS: "stopped before converging; raise max_steps (for an SVD, passes) or loosen tol",
+    Status.MAX_STEPS: "stopped before converging; raise max_steps (svd: passes) or loosen tol",
     Status.NONFINITE: (
         "the data or the loss gave NaN or infinity; remove such values or give them weight 0"
     ),

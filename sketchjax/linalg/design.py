@@ -56,7 +56,7 @@ class Design:
 
     @property
     def cancelled(self) -> jax.Array | None:
-        """For each column of Z, the size of what its products subtract after summing, if anything."""
+        """For each column of Z, the size of whatever a product subtracts after summing."""
         return None
 
     def replace(self, **changes: Any) -> Self:
