@@ -55,7 +55,8 @@ def _huber_cases(name, A, b):
         "jitted": lambda: jitted(*on_device),
         "estimator": lambda: RobustRegressor().fit(A, b),
     }
-    if len(blocks) > 1:
+    # A shorter stream is solved in memory after one pass.
+    if len(blocks) > 2:
         ways["streamed"] = lambda: sj.stream.regress(KEY, blocks, intercept=True)
     for way, fit in ways.items():
         yield Comparison(
@@ -152,6 +153,7 @@ def differentiated():
 
 def svd():
     """The error is the excess of the Frobenius error."""
+    from sklearn.decomposition import TruncatedSVD
     from sklearn.utils.extmath import randomized_svd
 
     rng = np.random.default_rng(9)
@@ -159,11 +161,17 @@ def svd():
         A = rng.standard_t(3, (n, d)) / np.arange(1, d + 1) ** 0.7
         best = np.linalg.eigh(A.T @ A)[1][:, -rank:].T
         error = excess(lambda Vt, A=A: np.linalg.norm(A - A @ Vt.T @ Vt), best)
-        rival = {"scikit-learn": lambda A=A, k=rank: randomized_svd(A, k, random_state=0)[2]}
-        for way, ours in [
-            ("eager", lambda A=A, k=rank: sj.svd(KEY, A, k).Vt),
-            ("estimator", lambda A=A, k=rank: SketchedSVD(k).fit(A).components_),
-        ]:
+        ways = {
+            "eager": (
+                lambda A=A, k=rank: sj.svd(KEY, A, k).Vt,
+                {"randomized_svd": lambda A=A, k=rank: randomized_svd(A, k, random_state=0)[2]},
+            ),
+            "estimator": (
+                lambda A=A, k=rank: SketchedSVD(k).fit(A).components_,
+                {"TruncatedSVD": lambda A=A, k=rank: TruncatedSVD(k).fit(A).components_},
+            ),
+        }
+        for way, (ours, rival) in ways.items():
             yield Comparison(f"SVD, {way}, {n:,}×{d}, rank {rank}", ours, rival, error, 1e-3)
 
 

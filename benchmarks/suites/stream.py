@@ -57,9 +57,14 @@ def huber() -> Iterator[Comparison]:
                     columns = np.stack([column.to_numpy() for column in batch.columns])
                     yield columns[:-1].T, columns[-1]
 
-        for name, blocks in ("in memory", lambda: held), ("from Parquet", read):
+        sources = {
+            "10⁶×50, in memory": lambda: held,
+            "10⁶×50, from Parquet": read,
+            "10⁷×50, the same blocks ten times over": lambda: held * 10,
+        }
+        for name, blocks in sources.items():
             yield Comparison(
-                f"stream Huber, 10⁶×50, {name}",
+                f"stream Huber, {name}",
                 lambda blocks=blocks: sj.stream.regress(key, blocks, scale=1.0).coef,
                 {"streamed NumPy IRLS": functools.partial(streamed_irls, blocks, 50)},
                 lambda x: float(np.std(A @ (np.asarray(x) - optimum))),

@@ -62,15 +62,20 @@ def _adjusted(
     root = inverse_root(gram + _DAMPING * jnp.diag(jnp.diagonal(gram)))
     root *= (jnp.diagonal(gram) > 0)[:, None]
 
-    def improve(_: int, weights: jax.Array) -> jax.Array:
+    def improve(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        weights, rounds, unclipped = state
         pull = dot(root, dot(flat(goal) - flat(add_up(design, each, weights)), root))
         change = dot(pull[size:], each.scalars)
         for factor, part in zip(each.vectors, pull[:size].reshape(-1, len(basis)), strict=True):
             change += factor * design.times(dot(basis, part))
         moved = weights + freedom * change
-        return jnp.clip(moved, start / _LARGEST_FACTOR, start * _LARGEST_FACTOR)
+        weights = jnp.clip(moved, start / _LARGEST_FACTOR, start * _LARGEST_FACTOR)
+        return weights, rounds + 1, jnp.where((weights == moved).all(), unclipped + 1, 0)
 
-    return lax.fori_loop(0, _ROUNDS, improve, start), each.scalars
+    # Unless a weight is clipped, one round solves the equations and a second removes the damping.
+    zero = jnp.int32(0)
+    found = lax.while_loop(lambda s: (s[1] < _ROUNDS) & (s[2] < 2), improve, (start, zero, zero))
+    return found[0], each.scalars
 
 
 def _with_exact_sums(weights: np.ndarray, sides: np.ndarray, masses: Any) -> np.ndarray:

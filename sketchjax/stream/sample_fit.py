@@ -25,26 +25,29 @@ class Answer(NamedTuple):
     status: Any
 
 
-def independent_columns(model: Task, frame: Frame) -> np.ndarray:
-    """A mask of columns that span the rest, to the precision of the data."""
+def independent_columns(model: Task, frame: Frame) -> np.ndarray | None:
+    """A mask of columns that span the rest, to the precision of the data, or None for all."""
     width, null = (
         len(frame.white.gain),
         np.asarray(frame.white.basis)[:, ~np.asarray(frame.white.kept)],
     )
+    if model.ridge is not None or not null.size:
+        return None
     mask = np.ones(width, bool)
-    if model.ridge is None and null.size:
-        mask[scipy.linalg.qr(null[:width].T, mode="r", pivoting=True)[1][: null.shape[1]]] = False
+    mask[scipy.linalg.qr(null[:width].T, mode="r", pivoting=True)[1][: null.shape[1]]] = False
     return mask
 
 
 @jax.jit
 def fit_sample(
-    key: jax.Array, task: Task, frame: Frame, columns: jax.Array, count: float, start: Point
+    key: jax.Array, task: Task, frame: Frame, columns: Any, count: float, start: Point
 ) -> Answer:
     """The optimum in `columns`, where the weights of `task` stand for `count` observations."""
     assert task.weights is not None
     design, matrix = frame.design(task.matrix), task.matrix
-    if isinstance(matrix, Dense):
+    if columns is None:
+        small = task
+    elif isinstance(matrix, Dense):
         small = task.replace(matrix=Dense(matrix.values * columns))
     else:
         small = task.replace(matrix=matrix.with_values(matrix.values * columns[matrix.columns]))
