@@ -2,7 +2,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from examples import robust_head
+import numpy as np
+
+from examples import parquet_stream, robust_head
 
 # The number of CPU devices can be set only before JAX starts.
 COMPRESSED = r"""
@@ -36,3 +38,10 @@ def test_compressed_gradients_converge_across_devices():
         [sys.executable, "-c", COMPRESSED], cwd=root, capture_output=True, text=True
     )
     assert run.returncode == 0, run.stderr[-3000:]
+
+
+def test_a_parquet_file_is_streamed(capsys):
+    parquet_stream.main()
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
+    found = [float(row[1]) for row in rows if row and row[0] in parquet_stream.FEATURES]
+    np.testing.assert_allclose(found, [1e-7, 1.5, 6], rtol=0.05)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from numpy.lib.stride_tricks import as_strided
 
-from sketchjax.linalg.blocking import block_length, shares_host_memory
+from sketchjax.linalg.blocking import block_length, reads_host_memory
 from sketchjax.linalg.dense import Dense, dot
 from sketchjax.linalg.sweep import sweep
 from sketchjax.linalg.transfer import ALIGNMENT, for_jit
@@ -65,7 +65,7 @@ def from_host(array: np.ndarray, dtype: np.dtype) -> Dense:
     as_needed = array.dtype == dtype and array.flags.c_contiguous
     large = array.nbytes >= _SMALLEST_BYTES and array.size < 2**31 - ALIGNMENT
     after_header = array.ctypes.data % ALIGNMENT == _HEADER_BYTES
-    if not (large and as_needed and after_header and shares_host_memory() and is_eager()):
+    if not (large and as_needed and after_header and reads_host_memory() and is_eager()):
         return Dense(for_jit(array, dtype))
     skip, step = _HEADER_BYTES // array.itemsize, array.itemsize
     # The header shares the first entry's cache line, so it is always there to be read.

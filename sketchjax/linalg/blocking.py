@@ -17,14 +17,15 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
-def shares_host_memory() -> bool:
-    """Whether programs can read a NumPy array in place."""
-    return on_cpu()
-
-
 def is_sharded(array: Any) -> bool:
-    """Whether the array, or the tracer that stands for it, lives on a mesh of several devices."""
-    return jax.typeof(array).sharding.mesh.size > 1
+    """Whether the array, or the tracer that stands for it, may be spread over several devices.
+
+    Inside `shard_map` it is one device's own, but block loops fail the check of varying axes.
+    """
+    kind = jax.typeof(array)
+    mesh = kind.sharding.mesh
+    spread = (size > 1 for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
+    return any(spread) or bool(kind.manual_axis_type.varying)
 
 
 def block_length(count: int, item_size: int, dtype: Any, *, at_least: int = 1) -> int:

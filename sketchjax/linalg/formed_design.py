@@ -36,13 +36,6 @@ class FormedDesign(DenseDesign):
         columns = self.transposed if basis is None else dot(basis.T, self.transposed)
         return dot(columns if weights is None else columns * weights, columns.T)
 
-    def column_sums(
-        self, weights: jax.Array | None, stride: Any = 1
-    ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        weights = jnp.ones(self.shape[0], self.dtype) if weights is None else weights
-        terms = self.transposed[: len(self.gain)] * weights
-        return weights.sum(), terms.sum(1), jnp.abs(terms).sum(1)
-
 
 def formed(design: Design) -> Design:
     """`design` for a solver that multiplies by it many times."""

@@ -10,21 +10,30 @@ from jax import lax
 from sketchjax.linalg.dense import dot
 from sketchjax.regression.problem import Problem
 from sketchjax.regression.scale import S_LOSS, bisquare
+from sketchjax.sketches.row_sample import draw
 
 # In a level of a few rows, the S-estimate's own narrow loss can prefer a tight minority.
 _WIDENING = 3
+# An odd number, so that the median is one of the values.
+_MEDIAN_ROWS = 63
+
+
+def level_columns(key: jax.Array, rows: jax.Array, weights: jax.Array) -> jax.Array:
+    """Each column less its usual value, if three rows in four have that value, and otherwise 0."""
+    columns = rows - jnp.sort(rows[draw(key, _MEDIAN_ROWS, weights).indices], 0)[_MEDIAN_ROWS // 2]
+    is_level = dot(weights, (columns != 0).astype(rows.dtype)) < weights.sum() / 4
+    return jnp.where(is_level & (weights > 0)[:, None], columns, 0)
 
 
 def regain_levels(
     data: Problem, columns: jax.Array, v: jax.Array, priorities: jax.Array
 ) -> jax.Array:
-    """The scaled residuals v after each mostly zero column has tried to fit a few rejected rows.
+    """The scaled residuals v after each of `level_columns` has tried to fit a few rejected rows.
 
     Each row of `priorities`, in (−1, 1), ranks the rows for one trial.
     """
     weights, each = data.weigh(jnp.ones_like(v)), jnp.arange(columns.shape[1])
-    is_level = dot(weights, (columns != 0).astype(v.dtype)) < data.total / 4
-    rejected = is_level & (columns != 0) & (jnp.abs(v) > _WIDENING * S_LOSS.c)[:, None]
+    rejected = (columns != 0) & (jnp.abs(v) > _WIDENING * S_LOSS.c)[:, None]
 
     def gain(moved: jax.Array) -> jax.Array:
         return dot(bisquare(v / _WIDENING) - bisquare(moved / _WIDENING), weights)

@@ -16,13 +16,14 @@ from sketchjax.linalg.dense import Dense, dot
 from sketchjax.linalg.selection import middle_values
 from sketchjax.linalg.sweep import sweep
 from sketchjax.losses import Huber
-from sketchjax.regression.levels import regain_levels
+from sketchjax.regression.levels import level_columns, regain_levels
 from sketchjax.regression.problem import Problem, positive_or
 from sketchjax.regression.reduction import row_norms
 from sketchjax.regression.rough_fit import Guess, damped_solve, rough_fit
 from sketchjax.regression.scale import S_LOSS, MedianScale, SScale, bisquare, smallest_target
 from sketchjax.sketches.noise import uniforms
 from sketchjax.sketches.row_sample import draw
+from sketchjax.tracing import when
 
 _MOST_TRIALS = 500
 # Whitened entries are cut off here, so that their squares stay finite.
@@ -87,19 +88,22 @@ def s_start(
     ys, scales = sweep(try_subsets, subsets, group)[0]
     best = _finalists(few, ys, jnp.nan_to_num(scales, nan=jnp.inf))
 
-    raw = jnp.where(weights[:, None] > 0, design.matrix.take(chosen), 0)
+    levels = level_columns(key, rows.values, weights)
     priorities = uniforms(key, "levels", (_ROUNDS * _LEVEL_TRIALS, len(b)), b)
 
     def one_round(state: Any, priorities: jax.Array) -> tuple[Any, None]:
-        y, scale = state
-        v = regain_levels(sample, raw, sample.residual(y) / scale, priorities)
-        weights = sample.weigh(S_LOSS.weight(v))
-        return refine(sample, y, scale, weights, 4 if count > size else 14), None
+        def regain(vs: jax.Array) -> jax.Array:
+            return lax.map(lambda v: regain_levels(sample, levels, v, priorities), vs)
 
-    def finish(y: jax.Array, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return lax.scan(one_round, (y, scale), priorities.reshape(_ROUNDS, -1, len(b)))[0]
+        def improve(y: jax.Array, scale: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array]:
+            weights = sample.weigh(S_LOSS.weight(v))
+            return refine(sample, y, scale, weights, 4 if count > size else 14)
 
-    ys, scales = jax.vmap(finish)(ys[best], scales[best])
+        vs = jax.vmap(sample.residual)(state[0]) / state[1][:, None]
+        return jax.vmap(improve)(*state, when(levels.any(), regain, vs)), None
+
+    rounds = priorities.reshape(_ROUNDS, -1, len(b))
+    ys, scales = lax.scan(one_round, (ys[best], scales[best]), rounds)[0]
     xs = dot(ys, basis.T)
     if count > size:
         # Rival fits can differ by less than the noise of the sample.

@@ -157,7 +157,7 @@ def _refuse_sketch(operand: Any) -> None:
 
 
 def _as_operand(value: Any, name: str) -> Operand | np.ndarray:
-    value = numeric(value.values if isinstance(value, Dense) else value, name)
+    value = numeric(value.todense() if isinstance(value, Dense) else value, name)
     if len(value.shape) not in (1, 2):
         raise ValueError(f"{name} must be a vector or a matrix, but its shape is {value.shape}")
     if is_sparse(value):

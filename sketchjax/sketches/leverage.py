@@ -66,7 +66,7 @@ def scorable(A: Any, *others: Any) -> Iterator[tuple[Matrix, Callable[[T, str], 
 
     Bad values turn a result to NaN. Outside transformations, finishing then raises.
     """
-    A = numeric(A.values if isinstance(A, Dense) else A, "A")
+    A = numeric(A.todense() if isinstance(A, Dense) else A, "A")
 
     def finish(result: T, inputs: str) -> T:
         if not is_traced(result) and not _all_finite(result):

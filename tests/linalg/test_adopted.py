@@ -6,7 +6,7 @@ import sketchjax as sj
 from sketchjax.linalg import adopted, blocking
 from tests.references import contaminated
 
-pytestmark = pytest.mark.skipif(not blocking.shares_host_memory(), reason="a GPU needs a copy")
+pytestmark = pytest.mark.skipif(not blocking.reads_host_memory(), reason="a GPU needs a copy")
 
 
 @pytest.fixture
@@ -46,3 +46,9 @@ def test_a_fit_equals_that_of_a_copy(after_header, key):
     A[1000, 2] = np.inf
     with pytest.raises(ValueError, match="row 1000"):
         sj.regress(key, after_header(A), b, weights=weights, intercept=True)
+
+
+def test_samplers_see_the_same_rows(after_header, key):
+    A = after_header(contaminated(1001, 3)[0])
+    found = sj.leverage_sample(key, 50, adopted.from_host(A, A.dtype))
+    np.testing.assert_array_equal(found.indices, sj.leverage_sample(key, 50, A).indices)

@@ -203,11 +203,12 @@ def test_each_target_is_its_own_regression(key):
         np.testing.assert_allclose(fit.scale[j], single.scale, rtol=1e-9)
 
 
-def test_tukey_follows_the_clean_rows_of_thin_levels(key):
+@pytest.mark.parametrize("shift", [0, 1])
+def test_tukey_follows_the_clean_rows_of_thin_levels(key, shift):
     rng = np.random.default_rng(0)
     level = np.repeat(np.arange(49), [1000] + [10] * 48)
     A = np.column_stack([rng.standard_normal((len(level), 2)), np.eye(49)[level, 1:]])
     b = 3 * A.sum(1) + rng.standard_normal(len(A))
     A[np.arange(len(A)) % 10 < 3, :2] += 10
-    fit = sj.regress(key, A, b, Tukey(), intercept=True)
+    fit = sj.regress(key, A + shift, b, Tukey(), intercept=True)
     np.testing.assert_allclose(fit.coef, 3, atol=2)

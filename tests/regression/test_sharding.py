@@ -57,6 +57,15 @@ def check(axis_type):
         assert largest_exchange(program.as_text()) < ROWS / 16, case
         np.testing.assert_allclose(program(*sharded), jax.jit(case)(*data), rtol=1e-6, atol=1e-12)
 
+    if axis_type == "Explicit":
+        fits = jax.vmap(lambda A, b: sj.lstsq(key, A, b).coef)
+        specs = {"mesh": mesh, "in_specs": jax.P("rows"), "out_specs": jax.P("rows")}
+        batch = A.reshape(-1, 100, 3), b.reshape(-1, 100)
+        placed = jax.device_put(batch, jax.NamedSharding(mesh, jax.P("rows")))
+        found = jax.jit(jax.shard_map(fits, **specs, check_vma=False))(*placed)
+        expected = np.einsum("pdn,pn->pd", np.linalg.pinv(batch[0]), batch[1])
+        np.testing.assert_allclose(found, expected, rtol=1e-9)
+
     fit = sj.lstsq(key, *sharded[:2])
     np.testing.assert_allclose(fit.predict(sharded[0]), A @ np.linalg.lstsq(A, b)[0], atol=1e-10)
 

@@ -9,7 +9,7 @@ import scipy.sparse
 import statsmodels.api as sm
 
 import sketchjax as sj
-from sketchjax.losses import L2, Lp, Quantile, Tukey
+from sketchjax.losses import L2, Cauchy, Fair, Lp, Quantile, Tukey
 from tests.references import check_cost, linear_program, with_ones
 
 regress = functools.partial(sj.stream.regress, jax.random.key(0), intercept=True, sketch_size=4096)
@@ -218,3 +218,12 @@ def test_a_short_stream_takes_one_pass(drifting):
     assert len(passes) == 1
     np.testing.assert_allclose(fit.coef, reference.params[1:])
     np.testing.assert_allclose(sj.stream.summarize(fit, blocks).stderr, reference.bse[1:])
+
+
+@pytest.mark.parametrize("loss", [Fair(), Cauchy()], ids=repr)
+def test_other_losses_give_the_fit_in_memory(drifting, split, loss):
+    A, b = drifting
+    expected = sj.regress(jax.random.key(0), A, b, loss, intercept=True)
+    fit = regress(split(A, b), loss)
+    np.testing.assert_allclose(fit.predict(A), expected.predict(A), atol=1e-5)
+    assert fit.steps <= 10
