@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from sketchjax.linalg.blocking import is_sharded, worth_transposing
