@@ -10,13 +10,19 @@ import numpy as np
 from jax import lax
 
 from sketchjax.inputs import as_size, compute_dtype
-from sketchjax.linalg.blocking import block_length, reads_host_memory, scatter_copies, scatter_lanes
+from sketchjax.linalg.blocking import (
+    block_length,
+    is_sharded,
+    reads_host_memory,
+    scatter_copies,
+    scatter_lanes,
+)
 from sketchjax.linalg.dense import transposed_dot
 from sketchjax.linalg.indexing import add_at, pick, rows_at
 from sketchjax.linalg.loops import accumulate, fold
 from sketchjax.linalg.multilinear import multilinear
 from sketchjax.linalg.sparse import Sparse, entry_block_length
-from sketchjax.linalg.transfer import on_device
+from sketchjax.linalg.transfer import ALIGNMENT, on_device
 from sketchjax.sketches.base import Oblivious, checked_pytree
 from sketchjax.sketches.hashing import as_sign, below, random_bits, seed_at, seed_of
 from sketchjax.tracing import is_eager
@@ -24,7 +30,6 @@ from sketchjax.tracing import is_eager
 # Sums of one sign grow and then cancel. This many terms leave float32 about five digits.
 _LONGEST_FLOAT32_SUM = 1024
 _LEVELS = 3
-_ALIGNMENT = 64
 
 
 class Hashed(Oblivious):
@@ -128,9 +133,9 @@ def _aligned_corner(array: Any) -> tuple[int, int] | None:
     """The row and column of an aligned number near the start of a large NumPy matrix."""
     if not (isinstance(array, np.ndarray) and array.ndim == 2 and array.flags.c_contiguous):
         return None
-    if array.dtype != compute_dtype(array) or array.nbytes < 1 << 22 or len(array) < _ALIGNMENT:
+    if array.dtype != compute_dtype(array) or array.nbytes < 1 << 22 or len(array) < ALIGNMENT:
         return None
-    gaps = -(array.ctypes.data + np.arange(16) * array.strides[0]) % _ALIGNMENT
+    gaps = -(array.ctypes.data + np.arange(16) * array.strides[0]) % ALIGNMENT
     row, column = int(gaps.argmin()), int(gaps.min()) // array.itemsize
     usable = array.flags.aligned and gaps[0] > 0 and 2 * column <= array.shape[1]
     return (row, column) if usable else None
@@ -163,6 +168,14 @@ def _sum_by_slot(size: int, slots: jax.Array, block: jax.Array) -> jax.Array:
     lanes = scatter_lanes(len(block), size)
     if lanes == 1:
         return jax.ops.segment_sum(block, slots, size, mode="promise_in_bounds")
+    in_lanes = functools.partial(_sum_in_lanes, lanes, size)
+    if is_sharded(block):
+        return in_lanes(slots, block)
+    # A batched scatter would first copy all the matrices into one.
+    return jax.custom_batching.sequential_vmap(in_lanes)(slots, block)
+
+
+def _sum_in_lanes(lanes: int, size: int, slots: jax.Array, block: jax.Array) -> jax.Array:
     # Each lane skips the others' rows, because slicing the block would copy it.
     index, length = lax.iota(jnp.uint32, len(block)), -(-len(block) // lanes)
     own = [jnp.where(index - k * length < length, slots, size) for k in range(lanes)]
