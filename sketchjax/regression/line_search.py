@@ -7,12 +7,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from sketchjax.linalg.dense import dot
+from sketchjax.linalg.dense_design import DenseDesign
 from sketchjax.regression.problem import Problem
 
-# A step is good enough once the slope has fallen to this share. Without convexity, the secant
-# that follows is safe only nearer the minimum.
-_FLAT = 0.3
-_FLAT_WITHOUT_CONVEXITY = 0.1
+# A step is good enough once the slope has fallen to this share.
+_FLAT = 0.1
+# For a small convex problem, one more trial costs nearly as much as one more step.
+_FLAT_IF_SMALL = 0.3
 _MAX_TRIALS = 80
 
 
@@ -42,6 +43,8 @@ def line_search(
     at t = 0, if that is known.
     """
     loss, stiffness = problem.loss, problem.stiffness(scale)
+    small = isinstance(problem.design, DenseDesign) and problem.design.blocks == 1
+    share = _FLAT_IF_SMALL if small and loss.convex else _FLAT
     inverse = 1 / scale
     ridge_slope = ridge_bend = jnp.zeros_like(scale)
     if stiffness is not None:
@@ -81,7 +84,7 @@ def line_search(
         between = jnp.where((search.trials < 2) | (search.trials % 3 == 0), secant, halved)
         trial = jnp.where(jnp.isfinite(high), between, onwards)
 
-        flat = jnp.abs(slope) <= (_FLAT if loss.convex else _FLAT_WITHOUT_CONVEXITY) * initial
+        flat = jnp.abs(slope) <= share * initial
         stuck = (high - low <= 4 * problem.eps * low) | (search.trials >= _MAX_TRIALS)
         # Where the first trial is flat the cost is nearly quadratic, and the secant is free.
         trial = jnp.where(flat & (search.trials > 0), t, jnp.where(stuck & ~flat, low, trial))
