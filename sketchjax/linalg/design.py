@@ -1,4 +1,4 @@
-"""The standardised matrix Z = [(A − shift)·gain, 1] of a regression. It is never formed."""
+"""The standardised matrix Z = [(A − shift)·gain, 1] of a regression."""
 
 import dataclasses
 from collections.abc import Callable
