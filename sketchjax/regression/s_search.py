@@ -99,8 +99,9 @@ def s_start(
             weights = sample.weigh(S_LOSS.weight(v))
             return refine(sample, y, scale, weights, 4 if count > size else 14)
 
-        vs = jax.vmap(sample.residual)(state[0]) / state[1][:, None]
-        return jax.vmap(improve)(*state, when(levels.any(), regain, vs)), None
+        ys, scales = state
+        vs = jax.vmap(sample.residual)(ys) / scales[:, None]
+        return jax.vmap(improve)(ys, scales, when(levels.any(), regain, vs)), None
 
     rounds = priorities.reshape(_ROUNDS, -1, len(b))
     ys, scales = lax.scan(one_round, (ys[best], scales[best]), rounds)[0]

@@ -62,7 +62,7 @@ def _adjusted(
     root = inverse_root(gram + _DAMPING * jnp.diag(jnp.diagonal(gram)))
     root *= (jnp.diagonal(gram) > 0)[:, None]
 
-    def improve(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def improve(state: Any) -> Any:
         weights, rounds, unclipped = state
         pull = dot(root, dot(flat(goal) - flat(add_up(design, each, weights)), root))
         change = dot(pull[size:], each.scalars)
