@@ -1,7 +1,8 @@
 """Small tools for code that runs both eagerly and under JAX's transformations."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, dataclass_transform
 
 import chex
@@ -19,6 +20,17 @@ with jax.core.eval_context():
 def is_eager() -> bool:
     """Whether the caller is outside every transformation."""
     return jax.extend.core.get_opaque_trace_state() == _EAGER
+
+
+@contextlib.contextmanager
+def standard_promotion() -> Iterator[None]:
+    """JAX's default rules for mixing ranks and dtypes, whatever the caller has set.
+
+    Every public call runs under it. So must each derivative or batching rule, which JAX traces
+    after the call has returned.
+    """
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
 
 
 def is_traced(tree: Any) -> bool:

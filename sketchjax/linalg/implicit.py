@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
+from sketchjax.tracing import standard_promotion
+
 Root = TypeVar("Root")
 
 
@@ -32,6 +34,7 @@ def _identity(equations: Any, solve_linear: Any, root: Any, parameters: Any) -> 
     return root
 
 
+@standard_promotion()
 def _identity_jvp(equations: Any, solve_linear: Any, primals: Any, tangents: Any) -> Any:
     root, parameters = _identity(equations, solve_linear, *primals), primals[1]
     change = _partial_jvp(lambda values: equations(root, values), parameters, tangents[1])
@@ -47,6 +50,7 @@ def known_value(function: Callable[[Any], Any], value: Any, parameters: Any) -> 
     return value
 
 
+@standard_promotion()
 def _known_value_jvp(function: Any, primals: Any, tangents: Any) -> Any:
     return known_value(function, *primals), _partial_jvp(function, primals[1], tangents[1])
 

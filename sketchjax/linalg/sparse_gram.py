@@ -16,6 +16,7 @@ from sketchjax.linalg.blocking import block_length
 from sketchjax.linalg.indexing import add_at, pick, rows_at
 from sketchjax.linalg.loops import fold
 from sketchjax.linalg.multilinear import multilinear
+from sketchjax.tracing import standard_promotion
 
 # Every entry of a block pays for the block's longest row, so blocks are far smaller than a cache.
 _BYTES_PER_ENTRY = 3 << 10
@@ -35,6 +36,7 @@ def weighted_gram(
 
 
 @weighted_gram.defjvp
+@standard_promotion()
 def _weighted_gram_jvp(d: int, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     rows, columns, values, weights = primals
     change = 2 * tangents[2]

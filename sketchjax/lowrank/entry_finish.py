@@ -11,6 +11,7 @@ from sketchjax.lowrank import column_search, descent, entry_setup, stationary
 from sketchjax.lowrank.entries import Entries
 from sketchjax.lowrank.factors import Factorisation, Factors, fit_rows
 from sketchjax.lowrank.goal import Goal, spread_of
+from sketchjax.tracing import standard_promotion
 
 
 def regressed(
@@ -71,6 +72,7 @@ def _with_slope_of(goal: Goal, r: jax.Array, width: jax.Array, unit: jax.Array) 
 
 
 @_with_slope_of.defjvp
+@standard_promotion()
 def _rounded_slope_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     (goal, r, width, unit), inside = primals, jnp.abs(primals[1]) < primals[2]
     edge = jnp.where(inside, jnp.where(r < 0, -width, width), r)

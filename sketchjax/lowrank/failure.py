@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from sketchjax.status import Status
+from sketchjax.tracing import standard_promotion
 
 T = TypeVar("T")
 
@@ -31,6 +32,7 @@ def gated(sound: jax.Array, inputs: T) -> T:
 
 
 @gated.defjvp
+@standard_promotion()
 def _gated_jvp(primals: Any, tangents: Any) -> Any:
     def gate(tangent: jax.Array) -> jax.Array:
         if tangent.dtype == jax.dtypes.float0:

@@ -10,6 +10,7 @@ from sketchjax.linalg.dense import Dense, dot, transposed_dot
 from sketchjax.lowrank.krylov import solve_symmetric
 from sketchjax.lowrank.tall import tall_svd
 from sketchjax.lowrank.view import View, unit_near
+from sketchjax.tracing import standard_promotion
 
 
 class Triplets(NamedTuple):
@@ -55,6 +56,7 @@ def _spanning(columns: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 @_spanning.defjvp
+@standard_promotion()
 def _spanning_jvp(primals: Any, tangents: Any) -> Any:
     # The basis follows its span without turning inside it, so equal lengths cost no accuracy.
     basis, back = _spanning(*primals)
@@ -69,6 +71,7 @@ def with_derivatives(view: View, found: Triplets) -> Triplets:
 
 
 @with_derivatives.defjvp
+@standard_promotion()
 def _triplets_jvp(primals: Any, tangents: Any) -> tuple[Triplets, Triplets]:
     view, moved = primals[0], tangents[0]
     U, values, V = with_derivatives(*primals)

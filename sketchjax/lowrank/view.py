@@ -15,7 +15,7 @@ from sketchjax.linalg.indexing import rows_at
 from sketchjax.linalg.sweep import sweep
 from sketchjax.sketches import Sketch
 from sketchjax.sketches.hashed import Hashed, sketch_of_blocks
-from sketchjax.tracing import pytree, static
+from sketchjax.tracing import pytree, standard_promotion, static
 
 
 @pytree
@@ -96,6 +96,7 @@ def _centred_times(values: jax.Array, center: jax.Array, x: jax.Array, flipped: 
 
 
 @_centred_times.defjvp
+@standard_promotion()
 def _centred_times_jvp(flipped: bool, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     # A gradient is as large as the matrix, so here a centred copy does no harm.
     def whole(values: jax.Array, center: jax.Array, x: jax.Array) -> jax.Array:
@@ -130,6 +131,7 @@ def _centred_sketch(flipped: bool, sketch: Sketch, matrix: Dense, center: jax.Ar
 
 
 @_centred_sketch.defjvp
+@standard_promotion()
 def _centred_sketch_jvp(flipped: bool, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     change = jax.jvp(functools.partial(_shifted_sketch, flipped), primals, tangents)[1]
     return _centred_sketch(flipped, *primals), change

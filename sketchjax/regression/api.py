@@ -9,8 +9,7 @@ import jax
 import numpy as np
 import optax
 
-from sketchjax import sketches
-from sketchjax.inputs import as_key, as_size, column_names, compute_dtype, numeric
+from sketchjax.inputs import as_key, column_names, compute_dtype, numeric
 from sketchjax.linalg.sharding import with_automatic_axes
 from sketchjax.losses import L2, Huber, Loss
 from sketchjax.precision import host_precision
@@ -19,9 +18,9 @@ from sketchjax.regression.arguments import deciding_arrays, describe_bad_values,
 from sketchjax.regression.exact import fit_exactly
 from sketchjax.regression.fit import Fit
 from sketchjax.regression.search import Options, Start
+from sketchjax.regression.sketch_choice import choose_sketch
 from sketchjax.regression.task import Estimate, Task
 from sketchjax.sketches import Sketch
-from sketchjax.sketches.row_sample import draw
 from sketchjax.status import report
 from sketchjax.tracing import is_traced
 
@@ -99,7 +98,7 @@ def regress(
             raise TypeError(
                 f"solver must be an optax optimiser such as optax.lbfgs(), got {solver!r}"
             )
-        chosen, sample_size = _choose_sketch(key, task, sketch, sketch_size, solver, refine)
+        chosen, sample_size = choose_sketch(key, task, sketch, sketch_size, solver, refine)
         options = Options(
             chosen,
             None if init is None else _as_start(init, task),
@@ -141,51 +140,6 @@ def _as_start(init: Fit, task: Task) -> Start:
             f"init has coefficients of shape {init.coef.shape}, but this fit needs {shape}"
         )
     return Start(*(value.astype(task.b.dtype) for value in (init.coef, init.intercept, init.scale)))
-
-
-def _choose_sketch(
-    key: jax.Array, task: Task, sketch: Any, size: int | None, solver: Any, refine: bool
-) -> tuple[Sketch | None, int | None]:
-    """A sketch, or the size of a sensitivity sample to draw for each target, or neither."""
-    count, unknowns = task.shape
-    if isinstance(sketch, Sketch):
-        if sketch.shape[1] != count:
-            raise ValueError(f"sketch has n = {sketch.shape[1]}, but A has {count} rows")
-        if size not in (None, sketch.shape[0]):
-            raise ValueError(f"sketch_size is {size}, but the sketch has {sketch.shape[0]} rows")
-    elif sketch is not None and not callable(sketch):
-        raise TypeError(f"sketch must be a sketch or a family such as sj.SRHT, got {sketch!r}")
-    else:
-        usual = one_pass.default_size(unknowns)
-        named = sketch is not None or size is not None or solver is not None
-        if not named and (refine or 2 * usual > count):
-            return None, None
-        if sketch is None and size is None and usual >= count:
-            sketch, size = sketches.uniform_sample, count
-        size = min(usual, count) if size is None else as_size(size, "sketch_size")
-        sketch = _build_sketch(key, task, sketch, size, refine)
-    rows = size if sketch is None else sketch.shape[0]
-    if not refine and sketch is not None:
-        one_pass.check_pairing(sketch, task)
-    if not refine and rows is not None and rows < min(unknowns, count):
-        raise ValueError(
-            f"a sketch of {rows} rows cannot determine {unknowns} unknowns; raise sketch_size"
-        )
-    return sketch, rows if sketch is None else None
-
-
-def _build_sketch(key: jax.Array, task: Task, family: Any, size: int, refine: bool) -> Any:
-    if family is sketches.sensitivity_sample:
-        return None
-    live = None if task.weights is None else (task.weights > 0).reshape(len(task.b), -1).any(1)
-    if family in (sketches.leverage_sample, sketches.lewis_sample):
-        matrix = jax.lax.stop_gradient(task.matrix)
-        return family(key, size, matrix if live is None else matrix.keep_rows(live))
-    if family is sketches.uniform_sample and live is not None and size < len(live):
-        return draw(key, size, live.astype(task.b.dtype))
-    if family is None and not refine:
-        return one_pass.default_sketch(key, size, task)
-    return (family or sketches.uniform_sample)(key, size, task.shape[0])
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))

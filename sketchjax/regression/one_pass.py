@@ -1,90 +1,25 @@
-"""`refine=False`: the solution of the sketched problem, and which sketches suit which loss."""
+"""`refine=False`: the solution of the sketched problem."""
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from sketchjax.linalg.dense import Dense
 from sketchjax.linalg.design import Design
 from sketchjax.linalg.whitening import raw_design, standardise
-from sketchjax.losses import L1, L2, Loss, Lp, Quantile
 from sketchjax.regression.exact import fit_exactly
 from sketchjax.regression.reduction import sketch_rows
 from sketchjax.regression.search import Options, Start
+from sketchjax.regression.sketch_choice import inflates_cost
 from sketchjax.regression.task import Estimate, Task, input_status, pose
 from sketchjax.sketches import (
-    MSketch,
     RowSample,
     Sketch,
-    SparseSign,
-    Stable,
     sensitivity_sample,
     uniform_sample,
 )
 from sketchjax.sketches.row_sample import draw
 from sketchjax.status import Status
-from sketchjax.tracing import is_traced
-
-_USE_SAMPLING = "use sketch=sj.sensitivity_sample, sketch=None or refine=True"
-
-
-def default_size(unknowns: int) -> int:
-    """Rows for a cost about one percent above the optimum."""
-    return max(200 * unknowns, 4000)
-
-
-def default_sketch(key: jax.Array, size: int, task: Task) -> Sketch | None:
-    """An oblivious sketch that suits `task`, or None where only sampling does."""
-    loss, count = task.loss, task.shape[0]
-    if isinstance(loss, L2):
-        return SparseSign(key, size, count, nnz_per_column=min(4, size))
-    fast_growth = isinstance(loss, Lp) and (is_traced(loss) or loss.p > 2)
-    plain = task.weights is None and task.ridge is None
-    nice = loss.convex and loss.symmetric and not fast_growth
-    return MSketch(key, size, count) if plain and nice else None
-
-
-def check_pairing(sketch: Sketch, task: Task) -> None:
-    """Raise if the sketched problem would fit something other than `task`."""
-    loss, name = task.loss, type(sketch).__name__
-    if isinstance(sketch, RowSample):
-        return
-    if sketch.signed and not loss.symmetric:
-        raise ValueError(
-            f"{name} flips signs at random, so with a loss that is not known to be symmetric "
-            f"({loss!r}) refine=False would fit the median; {_USE_SAMPLING}"
-        )
-    for factor in _stable_factors(sketch):
-        if factor.p != _power(loss):
-            raise ValueError(f"Stable(p={factor.p}) suits only Lp({factor.p}); {_USE_SAMPLING}")
-    if not isinstance(sketch, MSketch | Stable) and not isinstance(loss, L2):
-        raise ValueError(
-            f"{name} preserves only sums of squares, so refine=False would not fit {loss!r}; "
-            "use sketch=sj.MSketch, a row sample, sketch=None or refine=True"
-        )
-    if _inflates_cost(sketch):
-        if task.ridge is not None:
-            raise ValueError(f"{name} inflates the cost, which weakens a ridge; {_USE_SAMPLING}")
-        known = task.weights is not None and not is_traced(task.weights)
-        if known and not np.isin(np.asarray(task.weights), (0, 1)).all():
-            raise ValueError(f"{name} takes only weights of 0 and 1; {_USE_SAMPLING}")
-
-
-def _stable_factors(sketch: Sketch) -> list[Stable]:
-    parts = jax.tree.leaves(sketch, is_leaf=lambda part: isinstance(part, Stable))
-    return [part for part in parts if isinstance(part, Stable)]
-
-
-def _power(loss: Loss) -> float | None:
-    if isinstance(loss, Lp) and not is_traced(loss):
-        return float(loss.p)
-    kinked = isinstance(loss, L1) or (isinstance(loss, Quantile) and loss.smooth is None)
-    return 1.0 if kinked else 2.0 if isinstance(loss, L2) else None
-
-
-def _inflates_cost(sketch: Sketch) -> bool:
-    return bool(_stable_factors(sketch)) or (sketch.weighted and sketch.signed)
 
 
 def importance_sample(key: jax.Array, size: int, task: Task) -> RowSample:
@@ -106,7 +41,7 @@ def fit_sketch(key: jax.Array, task: Task, sketch: Sketch, options: Options) -> 
     # An oblivious sketch carries any bad value into the small problem, so it reads A only once.
     status = input_status(task, scan_matrix=sampled or task.weights is not None)
     if task.weights is not None:
-        if _inflates_cost(sketch):
+        if inflates_cost(sketch):
             binary = jnp.all((task.weights == 0) | (task.weights == 1))
             status = jnp.where(binary, status, jnp.maximum(status, int(Status.NEGATIVE_WEIGHTS)))
         task = task.replace(weights=jnp.where(status == 0, task.weights, 0))

@@ -21,7 +21,7 @@ from sketchjax.sketches.hashed import Hashed
 from sketchjax.sketches.hashing import below, seed_at, seed_of
 from sketchjax.sketches.noise import probes
 from sketchjax.sketches.rows import Rows
-from sketchjax.tracing import is_traced, when
+from sketchjax.tracing import is_traced, standard_promotion, when
 
 T = TypeVar("T")
 
@@ -200,6 +200,7 @@ def _scores(matrix: Matrix, scale: jax.Array | None, basis: jax.Array) -> jax.Ar
 
 
 @_scores.defjvp
+@standard_promotion()
 def _scores_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     basis = primals[2]
 

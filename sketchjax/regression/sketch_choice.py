@@ -1,0 +1,125 @@
+"""Which sketch a fit uses, and which sketches suit which loss."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from sketchjax import sketches
+from sketchjax.inputs import as_size
+from sketchjax.losses import L1, L2, Loss, Lp, Quantile
+from sketchjax.regression.task import Task
+from sketchjax.sketches import (
+    MSketch,
+    RowSample,
+    Sketch,
+    SparseSign,
+    Stable,
+)
+from sketchjax.sketches.row_sample import draw
+from sketchjax.tracing import is_traced
+
+_USE_SAMPLING = "use sketch=sj.sensitivity_sample, sketch=None or refine=True"
+
+
+def default_size(unknowns: int) -> int:
+    """Rows for a cost about one percent above the optimum."""
+    return max(200 * unknowns, 4000)
+
+
+def default_sketch(key: jax.Array, size: int, task: Task) -> Sketch | None:
+    """An oblivious sketch that suits `task`, or None where only sampling does."""
+    loss, count = task.loss, task.shape[0]
+    if isinstance(loss, L2):
+        return SparseSign(key, size, count, nnz_per_column=min(4, size))
+    fast_growth = isinstance(loss, Lp) and (is_traced(loss) or loss.p > 2)
+    plain = task.weights is None and task.ridge is None
+    nice = loss.convex and loss.symmetric and not fast_growth
+    return MSketch(key, size, count) if plain and nice else None
+
+
+def check_pairing(sketch: Sketch, task: Task) -> None:
+    """Raise if the sketched problem would fit something other than `task`."""
+    loss, name = task.loss, type(sketch).__name__
+    if isinstance(sketch, RowSample):
+        return
+    if sketch.signed and not loss.symmetric:
+        raise ValueError(
+            f"{name} flips signs at random, so with a loss that is not known to be symmetric "
+            f"({loss!r}) refine=False would fit the median; {_USE_SAMPLING}"
+        )
+    for factor in _stable_factors(sketch):
+        if factor.p != _power(loss):
+            raise ValueError(f"Stable(p={factor.p}) suits only Lp({factor.p}); {_USE_SAMPLING}")
+    if not isinstance(sketch, MSketch | Stable) and not isinstance(loss, L2):
+        raise ValueError(
+            f"{name} preserves only sums of squares, so refine=False would not fit {loss!r}; "
+            "use sketch=sj.MSketch, a row sample, sketch=None or refine=True"
+        )
+    if inflates_cost(sketch):
+        if task.ridge is not None:
+            raise ValueError(f"{name} inflates the cost, which weakens a ridge; {_USE_SAMPLING}")
+        known = task.weights is not None and not is_traced(task.weights)
+        if known and not np.isin(np.asarray(task.weights), (0, 1)).all():
+            raise ValueError(f"{name} takes only weights of 0 and 1; {_USE_SAMPLING}")
+
+
+def _stable_factors(sketch: Sketch) -> list[Stable]:
+    parts = jax.tree.leaves(sketch, is_leaf=lambda part: isinstance(part, Stable))
+    return [part for part in parts if isinstance(part, Stable)]
+
+
+def _power(loss: Loss) -> float | None:
+    if isinstance(loss, Lp) and not is_traced(loss):
+        return float(loss.p)
+    kinked = isinstance(loss, L1) or (isinstance(loss, Quantile) and loss.smooth is None)
+    return 1.0 if kinked else 2.0 if isinstance(loss, L2) else None
+
+
+def inflates_cost(sketch: Sketch) -> bool:
+    return bool(_stable_factors(sketch)) or (sketch.weighted and sketch.signed)
+
+
+def choose_sketch(
+    key: jax.Array, task: Task, sketch: Any, size: int | None, solver: Any, refine: bool
+) -> tuple[Sketch | None, int | None]:
+    """A sketch, or the size of a sensitivity sample to draw for each target, or neither."""
+    count, unknowns = task.shape
+    if isinstance(sketch, Sketch):
+        if sketch.shape[1] != count:
+            raise ValueError(f"sketch has n = {sketch.shape[1]}, but A has {count} rows")
+        if size not in (None, sketch.shape[0]):
+            raise ValueError(f"sketch_size is {size}, but the sketch has {sketch.shape[0]} rows")
+    elif sketch is not None and not callable(sketch):
+        raise TypeError(f"sketch must be a sketch or a family such as sj.SRHT, got {sketch!r}")
+    else:
+        usual = default_size(unknowns)
+        named = sketch is not None or size is not None or solver is not None
+        if not named and (refine or 2 * usual > count):
+            return None, None
+        if sketch is None and size is None and usual >= count:
+            sketch, size = sketches.uniform_sample, count
+        size = min(usual, count) if size is None else as_size(size, "sketch_size")
+        sketch = _build_sketch(key, task, sketch, size, refine)
+    rows = size if sketch is None else sketch.shape[0]
+    if not refine and sketch is not None:
+        check_pairing(sketch, task)
+    if not refine and rows is not None and rows < min(unknowns, count):
+        raise ValueError(
+            f"a sketch of {rows} rows cannot determine {unknowns} unknowns; raise sketch_size"
+        )
+    return sketch, rows if sketch is None else None
+
+
+def _build_sketch(key: jax.Array, task: Task, family: Any, size: int, refine: bool) -> Any:
+    if family is sketches.sensitivity_sample:
+        return None
+    live = None if task.weights is None else (task.weights > 0).reshape(len(task.b), -1).any(1)
+    if family in (sketches.leverage_sample, sketches.lewis_sample):
+        matrix = jax.lax.stop_gradient(task.matrix)
+        return family(key, size, matrix if live is None else matrix.keep_rows(live))
+    if family is sketches.uniform_sample and live is not None and size < len(live):
+        return draw(key, size, live.astype(task.b.dtype))
+    if family is None and not refine:
+        return default_sketch(key, size, task)
+    return (family or sketches.uniform_sample)(key, size, task.shape[0])
