@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,28 @@ __all__ = ["L0", "L1", "L1L2", "L2", "Cauchy", "Fair", "Huber", "Loss", "Lp", "Q
 
 # So many cut-offs hide a 1 in float64, and their square is finite in float32.
 _FAR = 1e18
+# What a subclass loses when it overrides the formula, unless it states them again.
+_OF_THE_FORMULA = ("psi", "curvature", "weight", "traits", "symmetric", "scale_free")
+# The attribute in which a loss that JAX has rebuilt keeps the names of its static fields.
+_STATIC_NAMES = "_static_names"
+
+
+class Check(NamedTuple):
+    """`height` times the check loss at `tau`, rounded over `width` unless that is None."""
+
+    tau: Any
+    height: Any = 1.0
+    width: Any = None
+
+
+class Traits(NamedTuple):
+    """What a formula is known to be, which selects its solver. The default is a smooth loss."""
+
+    quadratic: bool = False  # M = r²/2
+    power: Any = None  # the p of M = |r|ᵖ
+    check: Check | None = None
+    counting: bool = False  # M = [r ≠ 0]
+    kinked: bool = False  # none of those, and ψ jumps
 
 
 class Loss:
@@ -23,7 +45,8 @@ class Loss:
 
     For a loss of your own, define `__call__` elementwise and set `convex`. The derivatives follow
     by automatic differentiation. Numeric attributes are pytree leaves, so they can be
-    differentiated and vmapped. Losses of one class with the same parameters are equal.
+    differentiated and vmapped. A subclass that overrides `__call__` keeps only its parent's
+    parameters and `convex`. Losses of one class with the same parameters are equal.
 
     >>> class LogCosh(Loss):
     ...     convex = True
@@ -40,12 +63,9 @@ class Loss:
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if "__call__" in vars(cls):
-            # A parent's closed forms belong to the parent's formula.
-            for name in ("psi", "curvature", "weight"):
-                if name not in vars(cls) and getattr(cls, name) is not vars(Loss)[name]:
+            for name in set(_OF_THE_FORMULA) - set(vars(cls)):
+                if cls.__module__ != __name__ and getattr(cls, name) is not vars(Loss)[name]:
                     setattr(cls, name, vars(Loss)[name])
-            if cls.__module__ != __name__ and "symmetric" not in vars(cls):
-                cls.symmetric = vars(Loss)["symmetric"]  # type: ignore[method-assign]
         jax.tree_util.register_pytree_with_keys(cls, _flatten, cls._unflatten, _flatten_unkeyed)
 
     @classmethod
@@ -53,6 +73,7 @@ class Loss:
         names, fixed = structure
         loss = object.__new__(cls)
         vars(loss).update(zip(names, leaves, strict=True), **dict(fixed))
+        vars(loss)[_STATIC_NAMES] = tuple(name for name, _ in fixed)
         return loss
 
     def __call__(self, r: ArrayLike) -> jax.Array:
@@ -72,6 +93,10 @@ class Loss:
         r = _floating(r)
         nonzero = jnp.where(r == 0, jnp.finfo(r.dtype).eps, r)
         return self.psi(nonzero) / nonzero
+
+    def traits(self) -> Traits | None:
+        """What the formula is known to be. With None, regression finds that from its values."""
+        return None
 
     def in_range(self) -> ArrayLike:
         """Whether the parameters are valid. Solvers ask, since traced values cannot raise."""
@@ -101,24 +126,30 @@ class Loss:
         )
 
     def __repr__(self) -> str:
-        fields = ", ".join(f"{k}={v}" for k, v in vars(self).items() if v is not None)
+        fields = ", ".join(f"{k}={v}" for k, v in _fields(self).items() if v is not None)
         return f"{type(self).__name__}({fields})"
 
     def _require(self, rule: str) -> None:
         if is_traced(self):
             return
-        for name, value in vars(self).items():
+        for name, value in _fields(self).items():
             if not isinstance(value, numbers.Real | np.ndarray | jax.Array | None):
                 raise TypeError(
                     f"{self!r}: {name} must be a number; for several, vmap over an array"
                 )
-        if not np.all(self.in_range()):
-            raise ValueError(f"{self!r}: {rule}")
+        with jax.ensure_compile_time_eval():
+            if not np.all(self.in_range()):
+                raise ValueError(f"{self!r}: {rule}")
+
+
+def _fields(loss: Loss) -> dict[str, Any]:
+    return {name: value for name, value in vars(loss).items() if name != _STATIC_NAMES}
 
 
 def _flatten_unkeyed(loss: Loss) -> tuple[list[Any], Any]:
-    fields = sorted(vars(loss).items())
-    fixed = {k: v for k, v in fields if _is_structure(v)}
+    fields, static = sorted(_fields(loss).items()), vars(loss).get(_STATIC_NAMES)
+    # A tree map may put anything in a leaf's place, and that must leave the structure as it is.
+    fixed = {k: v for k, v in fields if (_is_structure(v) if static is None else k in static)}
     names = tuple(k for k, _ in fields if k not in fixed)
     return [vars(loss)[k] for k in names], (names, tuple(fixed.items()))
 
@@ -162,6 +193,9 @@ class L2(_Symmetric):
     convex = True
     scale_free = True
 
+    def traits(self) -> Traits:
+        return Traits(quadratic=True)
+
     def __call__(self, r: ArrayLike) -> jax.Array:
         return _floating(r) ** 2 / 2
 
@@ -174,6 +208,9 @@ class L1(_Symmetric):
 
     convex = True
     scale_free = True
+
+    def traits(self) -> Traits:
+        return Traits(check=Check(0.5, 2.0))
 
     def __call__(self, r: ArrayLike) -> jax.Array:
         r = _floating(r)
@@ -195,6 +232,9 @@ class Lp(_Symmetric):
 
     def in_range(self) -> ArrayLike:
         return (self.p > 0) & (self.p < math.inf)
+
+    def traits(self) -> Traits:
+        return Traits(power=self.p)
 
     def __call__(self, r: ArrayLike) -> jax.Array:
         r = _floating(r)
@@ -226,6 +266,9 @@ class Quantile(Loss):
     def symmetric(self) -> bool:
         return not is_traced(self.tau) and bool(np.all(np.asarray(self.tau) == 0.5))
 
+    def traits(self) -> Traits:
+        return Traits(check=Check(self.tau, width=self.smooth))
+
     def __call__(self, r: ArrayLike) -> jax.Array:
         r = _floating(r)
         psi = Quantile.psi(self, r)
@@ -245,6 +288,9 @@ class _WithCutoff(_Symmetric):
 
     def in_range(self) -> ArrayLike:
         return (self.c > 0) & (self.c < math.inf)
+
+    def traits(self) -> Traits:
+        return Traits()
 
     def _bounded(self, r: ArrayLike) -> jax.Array:
         """Past this bound ψ has reached its limit, and r times its weight could be ∞·0."""
@@ -377,6 +423,9 @@ class L0(_Symmetric):
 
     convex = False
     scale_free = True
+
+    def traits(self) -> Traits:
+        return Traits(counting=True)
 
     def __call__(self, r: ArrayLike) -> jax.Array:
         r = _floating(r)

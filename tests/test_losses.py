@@ -135,3 +135,10 @@ def test_losses_are_equal_by_class_and_parameters():
         assert len({Huber(c), Huber(c), Huber(c + 1), Huber()}) == 3
 
     jax.eval_shape(traced, 1.0)
+
+
+@pytest.mark.parametrize("leaf", [True, "path", len], ids=repr)
+def test_the_tree_structure_does_not_depend_on_the_leaves(leaf):
+    for loss in (Huber(), Quantile(0.3, 0.1), Lp(3.0)):
+        assert jax.tree.structure(jax.tree.map(lambda _: leaf, loss)) == jax.tree.structure(loss)
+        assert jax.tree.map(float, loss) == loss and "_" not in repr(jax.tree.map(float, loss))

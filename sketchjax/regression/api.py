@@ -17,6 +17,7 @@ from sketchjax.regression import one_pass
 from sketchjax.regression.arguments import deciding_arrays, describe_bad_values, make_task, scalar
 from sketchjax.regression.exact import fit_exactly
 from sketchjax.regression.fit import Fit
+from sketchjax.regression.loss_forms import as_given
 from sketchjax.regression.search import Options, Start
 from sketchjax.regression.sketch_choice import choose_sketch
 from sketchjax.regression.task import Estimate, Task
@@ -109,7 +110,8 @@ def regress(
         estimate = _solve(key, task, options, bool(refine), sample_size)
         report(estimate.status, "regress", throw=throw, explain=lambda: describe_bad_values(task))
         ridge = np.zeros((), dtype) if task.ridge is None else task.ridge
-        fitted = (task.loss, ridge, task.intercept, weights is not None, task.b.ndim - 1, names)
+        loss = as_given(task.loss)
+        fitted = (loss, ridge, task.intercept, weights is not None, task.b.ndim - 1, names)
         refined = bool(refine) or (chosen is None and sample_size is None)
         fields: tuple[Any, ...] = (*estimate, *fitted, refined)
         return to_caller(Fit(*fields))

@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
@@ -11,7 +10,7 @@ from sketchjax.inputs import as_matrix, numeric
 from sketchjax.linalg.adopted import from_host
 from sketchjax.linalg.dense import Dense
 from sketchjax.linalg.transfer import for_jit
-from sketchjax.losses import L0, L1, Loss, Lp
+from sketchjax.regression.loss_forms import checked_loss
 from sketchjax.regression.task import Task
 from sketchjax.tracing import is_eager, is_traced
 
@@ -71,7 +70,7 @@ def make_task(
                 f"weights must have shape ({count},) or b's {b.shape}, got {weights.shape}"
             )
 
-    loss = _checked_loss(loss, dtype)
+    loss = checked_loss(loss, dtype)
     ridge = scalar(ridge, "ridge", dtype)
     # Under jit a ridge of 0 stays a value. As a constant, it drops out of the program.
     ridge = None if not is_traced(ridge) and ridge == 0 else ridge
@@ -92,29 +91,6 @@ def scalar(value: Any, name: str, dtype: Any) -> Any:
             f"{name} must be one number, but has shape {value.shape}; use vmap for many"
         )
     return value.astype(dtype) if is_traced(value) else np.asarray(value, dtype)
-
-
-def _checked_loss(loss: Any, dtype: np.dtype) -> Loss:
-    if isinstance(loss, type) and issubclass(loss, Loss):
-        raise TypeError(f"loss must be an instance: write {loss.__name__}(), not {loss.__name__}")
-    if not isinstance(loss, Loss):
-        raise TypeError(f"loss must be a sketchjax.losses.Loss such as Huber(), got {loss!r}")
-    if not hasattr(loss, "convex"):
-        raise TypeError(f"the loss {type(loss).__name__} must declare convex = True or False")
-    if isinstance(loss, L0):
-        raise ValueError("the loss L0 is for low-rank approximation only; try Tukey() or L1()")
-    if type(loss).__module__ == Loss.__module__:
-        loss = jax.tree.map(lambda value: scalar(value, "each parameter of the loss", dtype), loss)
-    if isinstance(loss, Lp) and not is_traced(loss):
-        if loss.p < 1:
-            raise ValueError(f"regression needs Lp with p ≥ 1, got p = {loss.p}")
-        return L1() if loss.p == 1 else loss
-    return jax.tree.map(lambda value: _as_float(value, dtype), loss)
-
-
-def _as_float(value: Any, dtype: np.dtype) -> Any:
-    value = value if isinstance(value, jax.Array) else np.asarray(value)
-    return value.astype(dtype) if jnp.issubdtype(value.dtype, jnp.floating) else value
 
 
 def describe_bad_values(task: Task) -> str | None:

@@ -9,13 +9,15 @@ from jax.scipy.special import ndtri
 from jax.scipy.stats import norm
 
 from sketchjax.linalg.selection import signed_quantile
-from sketchjax.losses import L1, Loss, Lp, Quantile
+from sketchjax.losses import Loss
+from sketchjax.regression.loss_forms import quantile_level, traits_of
 from sketchjax.regression.problem import Problem, positive_or
 
 
 def needs_bandwidth(loss: Loss) -> bool:
-    """Whether ψ′ is infinite at 0, so that its mean needs a kernel."""
-    return isinstance(loss, L1 | Quantile | Lp)
+    """Whether ψ′ is infinite somewhere, so that its mean needs a kernel."""
+    traits = traits_of(loss)
+    return traits.kinked or traits.check is not None or traits.power is not None
 
 
 def hall_sheather(loss: Loss, problem: Problem, v: jax.Array, count: jax.Array) -> jax.Array:
@@ -31,7 +33,7 @@ def hall_sheather(loss: Loss, problem: Problem, v: jax.Array, count: jax.Array) 
 
 def bandwidth_for(loss: Loss, deviation: Any, quartiles: Any, count: Any) -> jax.Array:
     """That bandwidth, from the residuals' standard deviation and their lower and upper quartile."""
-    tau = jnp.asarray(loss.tau if isinstance(loss, Quantile) else 0.5, quartiles.dtype)
+    tau = jnp.asarray(quantile_level(loss), quartiles.dtype)
     spread = jnp.minimum(deviation, positive_or((quartiles[1] - quartiles[0]) / 1.34, deviation))
     z = ndtri(tau)
     share = (1.959963984540054**2 * 1.5 * norm.pdf(z) ** 2 / (2 * z**2 + 1) / count) ** (1 / 3)

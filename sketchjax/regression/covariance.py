@@ -14,12 +14,13 @@ from jax.scipy.stats import norm
 from sketchjax.linalg.dense import dot, transposed_dot
 from sketchjax.linalg.design import Design
 from sketchjax.linalg.whitening import Whitening, inverse_root, whiten
-from sketchjax.losses import Loss, Lp, Quantile
+from sketchjax.losses import Loss
 from sketchjax.regression.bandwidth import hall_sheather, needs_bandwidth
 from sketchjax.regression.gross_rows import tamed_weights
+from sketchjax.regression.loss_forms import is_linear_program, quantile_level, traits_of
 from sketchjax.regression.problem import Problem, positive_or
 from sketchjax.regression.search import Start, free_directions, solver_basis
-from sketchjax.regression.task import Task, input_status, is_kinked, pose, row_count
+from sketchjax.regression.task import Task, input_status, pose, row_count
 
 
 class Errors(NamedTuple):
@@ -94,8 +95,8 @@ def make_setting(
     """With no bandwidth yet. Any positive scale will do for a loss that has none."""
     spread = lax.stop_gradient(positive_or(problem.mean(jnp.abs(residual)), 1))
     scale = spread if loss.scale_free else positive_or(fitted_scale, spread)
-    if isinstance(loss, Quantile) and loss.smooth is not None:
-        scale = loss.smooth
+    if (check := traits_of(loss).check) is not None and check.width is not None:
+        scale = check.width
     basis = lax.stop_gradient(solver_basis(problem, white.basis, white.kept, scale))
     return Setting(white, basis, scale, fitted_scale, observations)
 
@@ -110,12 +111,11 @@ def row_terms(
     label_count: int,
 ) -> tuple[Terms, Any]:
     """The part of the means that these rows give, and with `labels` their sums by cluster."""
-    # The solver rounds a power at 0, but the errors are those of the true one.
-    scored = loss if isinstance(loss, Lp) else problem.loss
-    psi, curvature = _scores(scored, v, setting.bandwidth)
+    psi, curvature = _scores(loss, problem.loss, v, setting.bandwidth)
     squares = psi**2
-    if isinstance(scored, Quantile) and scored.smooth is None:
-        squares = jnp.ones_like(v) * scored.tau * (1 - scored.tau)  # their known mean
+    if is_linear_program(loss):
+        tau = quantile_level(problem.loss)
+        squares = jnp.ones_like(v) * tau * (1 - tau)  # their known mean
 
     def gram(values: jax.Array) -> jax.Array:
         return problem.design.gram(problem.weigh(values), setting.basis) / problem.total
@@ -132,19 +132,22 @@ def row_terms(
     return Terms(gram(curvature)), dot(sums, setting.basis)
 
 
-def _scores(loss: Loss, v: jax.Array, bandwidth: Any) -> tuple[jax.Array, jax.Array]:
-    """ψ(v), and ψ′(v) averaged over the bandwidth where it has a spike at 0."""
-    psi = loss.psi(v)
-    if isinstance(loss, Quantile):
-        if loss.smooth is None:
-            return psi, norm.pdf(v / bandwidth) / bandwidth
-        width = jnp.maximum(1, bandwidth / 100)
-        upper, lower = loss.tau * width - v, (loss.tau - 1) * width - v
-        return psi, (ndtr(upper / bandwidth) - ndtr(lower / bandwidth)) / width
-    if isinstance(loss, Lp):
-        window = (loss.psi(v + bandwidth) - loss.psi(v - bandwidth)) / (2 * bandwidth)
-        return psi, jnp.where(loss.p <= 2, window, loss.curvature(v))
-    return psi, loss.curvature(v)
+def _scores(loss: Loss, posed: Loss, v: jax.Array, bandwidth: Any) -> tuple[jax.Array, jax.Array]:
+    """ψ(v), and ψ′(v) averaged over the bandwidth where it has a spike."""
+    traits = traits_of(loss)
+    if is_linear_program(loss):
+        return posed.psi(v), norm.pdf(v / bandwidth) / bandwidth
+    if traits.check is not None:
+        tau, width = traits.check.tau, jnp.maximum(1, bandwidth / 100)
+        upper, lower = tau * width - v, (tau - 1) * width - v
+        return posed.psi(v), (ndtr(upper / bandwidth) - ndtr(lower / bandwidth)) / width
+    # The solver rounds a kink, but the errors are those of the true loss.
+    if not needs_bandwidth(loss):
+        return loss.psi(v), loss.curvature(v)
+    window = (loss.psi(v + bandwidth) - loss.psi(v - bandwidth)) / (2 * bandwidth)
+    if traits.kinked:
+        return posed.psi(v), window
+    return loss.psi(v), jnp.where(traits.power <= 2, window, loss.curvature(v))
 
 
 def _corrected(
@@ -158,12 +161,12 @@ def _corrected(
         meat = transposed_dot(clusters.sums, clusters.sums) / count
         return terms.bread, meat * (clusters.present / spare) * ((count - 1) / dof), spare
     # Powell's sandwich for a quantile has no correction. The others are HC1 and Huber's H1.
-    inflation = (dof if is_kinked(loss) else count) / dof
+    inflation = (dof if is_linear_program(loss) else count) / dof
     if terms.scores is None:
         assert terms.meat is not None
         return terms.bread, terms.meat * inflation, dof
     square, slope, slope_square = terms.scores
-    if not is_kinked(loss):
+    if not is_linear_program(loss):
         inflation *= (1 + rank / count * (slope_square / slope**2 - 1)) ** 2
     # As in statsmodels, RLM's intervals are normal, and those of least squares are Student's.
     dof = dof if loss.scale_free else dof * jnp.inf

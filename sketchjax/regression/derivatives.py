@@ -9,11 +9,11 @@ from jax import lax
 from sketchjax.linalg.dense import dot
 from sketchjax.linalg.implicit import attach_derivative, known_value
 from sketchjax.linalg.whitening import in_basis, inverse_root, precise_gram
-from sketchjax.losses import Quantile
+from sketchjax.regression.loss_forms import is_linear_program, traits_of
 from sketchjax.regression.problem import Problem, positive_or
 from sketchjax.regression.scale import S_LOSS, MedianScale, ScaleRule
 from sketchjax.regression.search import Found, s_rule
-from sketchjax.regression.task import Estimate, Task, is_kinked, objective, pose
+from sketchjax.regression.task import Estimate, Task, objective, pose
 from sketchjax.status import Status
 from sketchjax.tracing import pytree, select, when
 
@@ -56,9 +56,9 @@ def differentiable(task: Task, found: Found) -> Estimate:
     optimum = _Optimum(pose(task, design), found.basis, found.residual)
 
     scale = found.scale if task.scale is None else task.scale
-    if isinstance(task.loss, Quantile) and task.loss.smooth is not None:
-        scale = task.loss.smooth
-    if is_kinked(task.loss):
+    if (check := traits_of(task.loss).check) is not None and check.width is not None:
+        scale = check.width
+    if is_linear_program(task.loss):
         parameters = (optimum, scale, found.dual, found.active)
         x = attach_derivative(_vertex_equations, _vertex_solve, found.x, parameters)
     elif task.estimates_scale and task.loss.convex:

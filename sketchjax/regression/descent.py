@@ -14,7 +14,6 @@ from jax import lax
 
 from sketchjax.linalg.dense import dot, row_sums, transposed_dot
 from sketchjax.linalg.whitening import inverse_root
-from sketchjax.losses import L2
 from sketchjax.regression.line_search import line_search
 from sketchjax.regression.problem import Problem, positive_or
 from sketchjax.regression.rough_fit import Guess
@@ -98,7 +97,7 @@ def descend(
     noise = eps * (2 + rounding * jnp.sqrt(row_sums(row_sums(basis**2)) / design.shape[0]))
     if design.cancelled is not None:
         noise += eps * jnp.sqrt(dot(design.cancelled**2, row_sums(basis**2))) / 8
-    quadratic = isinstance(problem.loss, L2)
+    quadratic = problem.quadratic
     # The first steps of a small problem are slow because they start far away, not for want of
     # weights. In a batch, one problem that reweighs makes its whole group pay.
     patience = 8 if design.blocks == 1 else 2
@@ -208,7 +207,7 @@ def _advance(
     shrink = scale / moved.scale - 1
     between = ahead + (1 - length) * (state.pulled - ahead) + shrink * by_scale
     # Interpolation is exact for a quadratic cost, and errs by the square of the step otherwise.
-    bend = 0 if isinstance(problem.loss, L2) else jnp.abs(length - 1) * state.error
+    bend = 0 if problem.quadratic else jnp.abs(length - 1) * state.error
     close = state.restart | ((length > 0.3) & (length < 3) & (bend < 0.05))
     close &= (jnp.abs(shrink) < 0.1) & jnp.isfinite(between[0])
     return moved._replace(pulled=when(~close, exact, between)), length

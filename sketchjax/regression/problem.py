@@ -11,6 +11,7 @@ from sketchjax.linalg.design import Design
 from sketchjax.linalg.formed_design import formed
 from sketchjax.linalg.whitening import in_basis, raw_design
 from sketchjax.losses import Loss
+from sketchjax.regression.loss_forms import traits_of
 from sketchjax.tracing import pytree
 
 
@@ -42,6 +43,10 @@ class Problem:
     @property
     def eps(self) -> float:
         return float(jnp.finfo(self.b.dtype).eps)
+
+    @property
+    def quadratic(self) -> bool:
+        return traits_of(self.loss).quadratic
 
     def weigh(self, values: jax.Array) -> jax.Array:
         return values if self.weights is None else self.weights * values

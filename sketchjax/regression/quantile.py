@@ -4,19 +4,15 @@ After Portnoy and Koenker, the other rows keep their signs and enter as one line
 has changed at the solution, it is the optimum of the whole problem.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import ArrayLike
 
 from sketchjax.linalg.dense import Dense
 from sketchjax.linalg.dense_design import DenseDesign
 from sketchjax.linalg.design import Design
 from sketchjax.linalg.selection import middle_values
 from sketchjax.linalg.sharding import running_total
-from sketchjax.losses import Huber, Loss
 from sketchjax.regression.descent import Limits, Solution
 from sketchjax.regression.interior_point import Vertex, interior_point
 from sketchjax.regression.problem import Problem, positive_or
@@ -26,26 +22,6 @@ from sketchjax.regression.scale import rounding_level, smallest_target
 _BAND_ROUNDS = 4
 _FULL_ROUNDS = 3
 _BAND_STEPS = 50
-_UNIT_HUBER = Huber(1.0)
-
-
-class RoundedCheck(Loss):
-    """The check loss averaged over [−1, 1], which moves its minimiser only to second order."""
-
-    convex = True
-
-    def __init__(self, tau: Any) -> None:
-        self.tau = tau
-
-    def __call__(self, r: ArrayLike) -> jax.Array:
-        return _UNIT_HUBER(r) / 2 + (self.tau - 0.5) * r
-
-    def psi(self, r: ArrayLike) -> jax.Array:
-        return _UNIT_HUBER.psi(r) / 2 + (self.tau - 0.5)
-
-    def weight(self, r: ArrayLike) -> jax.Array:
-        """That of the symmetric part, since a linear term has no curvature to bound."""
-        return _UNIT_HUBER.weight(r) / 2
 
 
 def band_size(design: Design) -> int | None:

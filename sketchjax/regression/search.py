@@ -2,22 +2,32 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from jax import lax
 
 from sketchjax.linalg.dense import dot, row_sums
 from sketchjax.linalg.dense_design import DenseDesign
 from sketchjax.linalg.formed_design import formed
 from sketchjax.linalg.whitening import Whitening, in_basis, inverse_root, whiten
-from sketchjax.losses import L2, Lp, Quantile
 from sketchjax.regression.descent import Limits, Solution, descend
 from sketchjax.regression.first_order import optimise
 from sketchjax.regression.gross_rows import tamed_weights
+from sketchjax.regression.loss_forms import (
+    RoundedCheck,
+    RoundedKinks,
+    is_linear_program,
+    kink_width,
+    quantile_level,
+    traits_of,
+)
 from sketchjax.regression.problem import Problem, positive_or
-from sketchjax.regression.quantile import RoundedCheck, band_size, solve_exactly
+from sketchjax.regression.quantile import band_size, solve_exactly
 from sketchjax.regression.reduction import sketched
 from sketchjax.regression.rough_fit import Guess, rough_fit
 from sketchjax.regression.s_search import s_start
@@ -29,7 +39,7 @@ from sketchjax.regression.scale import (
     ScaleRule,
     SScale,
 )
-from sketchjax.regression.task import Task, input_status, is_kinked, objective, pose, row_count
+from sketchjax.regression.task import Task, input_status, objective, pose, row_count
 from sketchjax.sketches import Sketch, uniform_sample
 from sketchjax.status import Status
 from sketchjax.tracing import pytree, select, static, when
@@ -39,6 +49,8 @@ _SMALLEST_SAMPLE = 2000
 _SAMPLE_CURVATURE_FLOOR = 1e-3
 # Up to this many entries a step is so cheap that the default tolerance is tighter.
 _SMALL_PROBLEM = 1 << 20
+# Each stage rounds a kink over this share of the last width.
+_SHARPENING = 0.2
 
 
 class Start(NamedTuple):
@@ -97,7 +109,7 @@ def search(key: jax.Array, task: Task, options: Options) -> Found:
     if options.tol is not None:
         status = jnp.where(options.tol >= 0, status, int(Status.BAD_PARAMETER))
     valid = status == int(Status.CONVERGED)
-    quadratic = isinstance(task.loss, L2)
+    quadratic = traits_of(task.loss).quadratic
     # Sixteen digits take more passes than an exact Gram matrix costs. Seven do not.
     thorough = quadratic and task.b.dtype == jnp.float64
     tamed = tamed_weights(task)
@@ -120,7 +132,7 @@ def search(key: jax.Array, task: Task, options: Options) -> Found:
     # A start of NaN ends every loop at once.
     guess = Guess(jnp.where(valid, x, jnp.nan), scale, jnp.ones_like(scale))
     extras: dict[str, jax.Array] = {}
-    if is_kinked(task.loss):
+    if is_linear_program(task.loss):
         solution, extras = _solve_kinked(key, problem, basis, guess, options)
     elif task.loss.convex:
         rule = _convex_rule(task, spread)
@@ -170,13 +182,14 @@ def solver_basis(
 
 
 def _convex_rule(task: Task, spread: jax.Array) -> ScaleRule:
-    if isinstance(task.loss, Lp):
+    traits = traits_of(task.loss)
+    if traits.power is not None:
         width = jnp.finfo(spread.dtype).eps ** 0.65
-        return PowerScale(jnp.where(task.loss.p < 2, width, 1).astype(spread.dtype))
-    if isinstance(task.loss, Quantile):
-        return FixedScale(task.loss.smooth)
+        return PowerScale(jnp.where(traits.power < 2, width, 1).astype(spread.dtype))
+    if traits.check is not None:
+        return FixedScale(traits.check.width)
     if task.loss.scale_free:
-        return FixedScale(spread if isinstance(task.loss, L2) else jnp.ones_like(spread))
+        return FixedScale(spread if traits.quadratic else jnp.ones_like(spread))
     return MedianScale() if task.scale is None else FixedScale(task.scale)
 
 
@@ -198,7 +211,7 @@ def _sketched_start(
     sketch, (count, width) = options.sketch, problem.design.shape
     if sketch is None:
         size = max(_SAMPLE_ROWS_PER_COLUMN * width, _SMALLEST_SAMPLE)
-        useful = isinstance(problem.design, DenseDesign) and not isinstance(problem.loss, L2)
+        useful = isinstance(problem.design, DenseDesign) and not problem.quadratic
         if not useful or options.start is not None or count < 10 * size:
             return None
         sketch = uniform_sample(key, size, count)
@@ -229,8 +242,31 @@ def _finish(
         limits = options.limits(eps**0.4, 20_000)
         return optimise(options.solver, problem, basis, rule, guess, limits)
     tol = max(1e-12 if count * width <= _SMALL_PROBLEM else 2e-8, 8 * eps)
-    limits = options.limits(0.0 if isinstance(problem.loss, L2) else tol, 500)
+    limits = options.limits(0.0 if problem.quadratic else tol, 500)
+    if traits_of(problem.loss).kinked:
+        return _sharpen(problem, basis, rule, guess, limits)
     return descend(problem, basis, rule, guess, limits)
+
+
+def _sharpen(
+    problem: Problem, basis: jax.Array, rule: ScaleRule, guess: Guess, limits: Limits
+) -> Solution:
+    """Continuation: each solution starts the next, whose kinks are rounded over less."""
+    assert isinstance(problem.loss, RoundedKinks)
+    formula, narrowest = problem.loss.formula, kink_width(basis.dtype)
+    stages = math.ceil(math.log(narrowest, _SHARPENING))
+    widths = np.geomspace(1, narrowest, stages + 1, dtype=basis.dtype)
+
+    def stage(last: Solution, width: jax.Array) -> tuple[Solution, None]:
+        rounded = problem.replace(loss=RoundedKinks(formula, width))
+        tol = jnp.maximum(limits.tol, problem.eps / width)
+        start = Guess(last.x, last.scale, guess.reach)
+        found = descend(rounded, basis, rule, start, Limits(tol, limits.max_steps))
+        return found._replace(steps=last.steps + found.steps), None
+
+    no = jnp.zeros((), bool)
+    first = Solution(guess.x, guess.scale, problem.b, jnp.int32(0), no, no, guess.x)
+    return lax.scan(stage, first, widths)[0]
 
 
 def _solve_kinked(
@@ -240,9 +276,8 @@ def _solve_kinked(
     guess: Guess,
     options: Options,
 ) -> tuple[Solution, dict[str, jax.Array]]:
-    assert isinstance(problem.loss, Quantile)
     count, width = problem.design.shape
-    tau = jnp.asarray(problem.loss.tau, basis.dtype)
+    tau = quantile_level(problem.loss)
     rounded = problem.replace(loss=RoundedCheck(tau))
     # The rounding spans enough rows for a Hessian, and far fewer than the linear program keeps.
     band = band_size(problem.design)

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
 
 from sketchjax.inputs import Matrix
 from sketchjax.linalg.batching import over_targets
 from sketchjax.linalg.design import Design
 from sketchjax.linalg.whitening import raw_design
-from sketchjax.losses import L1, Loss, Lp, Quantile
+from sketchjax.losses import Loss, Quantile
+from sketchjax.regression.loss_forms import RoundedKinks, RoundedPower, kink_width, traits_of
 from sketchjax.regression.problem import Problem
 from sketchjax.status import Status
 from sketchjax.tracing import pytree, static
@@ -79,16 +79,11 @@ class Estimate(NamedTuple):
         return Estimate(coef, intercept, scale, objective, self.rank * usable, self.steps, status)
 
 
-def is_kinked(loss: Loss) -> bool:
-    """Whether the problem is a linear program (or, with a ridge, a quadratic one)."""
-    return isinstance(loss, L1) or (isinstance(loss, Quantile) and loss.smooth is None)
-
-
 def input_status(task: Task, *, scan_matrix: bool) -> jax.Array:
     """What is wrong with the values in `task`, or `CONVERGED` if nothing is."""
     valid = jnp.all(jnp.asarray(task.loss.in_range()))
-    if isinstance(task.loss, Lp):
-        valid &= task.loss.p >= 1
+    if (power := traits_of(task.loss).power) is not None:
+        valid &= power >= 1
     if task.ridge is not None:
         valid &= jnp.all((task.ridge >= 0) & (task.ridge < jnp.inf))
     if task.scale is not None:
@@ -117,23 +112,18 @@ def pose(task: Task, design: Design) -> Problem:
     if task.ridge is not None:
         penalty = jnp.minimum(task.ridge / total * design.gain * design.gain, jnp.finfo(dtype).max)
         penalty = jnp.pad(penalty, (0, int(task.intercept)))
-    loss, degree = task.loss, None
-    if isinstance(loss, Lp):
-        loss, degree = RoundedPower(loss.p), loss.p
-    elif isinstance(loss, L1):
-        # |r| is twice the check loss of the median.
-        loss, degree = Quantile(0.5), jnp.ones((), dtype)
-        penalty = None if penalty is None else penalty / 2
-    elif isinstance(loss, Quantile):
-        loss, degree = _unit_width(loss), jnp.ones((), dtype)
+    loss, traits, degree = task.loss, traits_of(task.loss), None
+    if traits.power is not None:
+        loss, degree = RoundedPower(traits.power), traits.power
+    elif traits.check is not None:
+        tau, height, width = traits.check
+        # A rounded check loss is its width times that of width 1, at r over the width.
+        loss = Quantile(jnp.asarray(tau, dtype), None if width is None else 1.0)
+        degree = jnp.ones((), dtype)
+        penalty = None if penalty is None else penalty / jnp.asarray(height, dtype)
+    elif traits.kinked:
+        loss = RoundedKinks(loss, jnp.asarray(kink_width(dtype), dtype))
     return Problem(design, b, task.weights, total, loss, penalty, degree)
-
-
-def _unit_width(loss: Quantile) -> Quantile:
-    """A smoothed check loss is its width times that of width 1, at r over the width."""
-    unit = jax.tree.map(lambda leaf: leaf, loss)
-    unit.smooth = None if loss.smooth is None else 1.0
-    return unit
 
 
 def objective(task: Task, residual: jax.Array, coef: jax.Array, scale: jax.Array) -> jax.Array:
@@ -150,31 +140,3 @@ def row_count(weights: jax.Array | None, rows: int, dtype: Any) -> jax.Array:
         return jnp.asarray(rows, dtype)
     present = (weights > 0).sum(dtype=dtype)
     return jnp.where(weights.sum() >= present, weights.sum(), present)
-
-
-class RoundedPower(Loss):
-    """|v|ᵖ, with the point at 0 rounded over a width of 1 where p < 2."""
-
-    convex = True
-
-    def __init__(self, p: Any) -> None:
-        self.p = p
-
-    def _square(self, v: ArrayLike) -> jax.Array:
-        dtype = jnp.result_type(v)
-        rounding = jnp.where(self.p < 2, 1, 1e-30).astype(dtype)
-        return jnp.minimum(jnp.square(v) + rounding, jnp.finfo(dtype).max)
-
-    def __call__(self, r: ArrayLike) -> jax.Array:
-        return self.weight(r) * self._square(r) / self.p
-
-    def weight(self, r: ArrayLike) -> jax.Array:
-        # Unlike a power, these two are vectorised on a CPU.
-        return self.p * jnp.exp((self.p / 2 - 1) * jnp.log(self._square(r)))
-
-    def psi(self, r: ArrayLike) -> jax.Array:
-        return self.weight(r) * r
-
-    def curvature(self, r: ArrayLike) -> jax.Array:
-        rounded = jnp.where(self.p < 2, 1 / self._square(r), 0)
-        return self.weight(r) * (self.p - 1 + (2 - self.p) * rounded)

@@ -13,10 +13,10 @@ from sketchjax.inputs import Matrix
 from sketchjax.linalg.dense import dot
 from sketchjax.linalg.design import Design
 from sketchjax.linalg.selection import middle_values
-from sketchjax.losses import Quantile
+from sketchjax.regression.loss_forms import is_linear_program, quantile_level
 from sketchjax.regression.problem import positive_or
 from sketchjax.regression.scale import NORMAL_MAD, S_LOSS, bisquare, rounding_level, smallest_target
-from sketchjax.regression.task import Task, is_kinked, objective, pose
+from sketchjax.regression.task import Task, objective, pose
 from sketchjax.stream.pilot import Frame
 
 # Residuals within this share of the typical one lie on a linear program's fit.
@@ -72,10 +72,10 @@ def terms(task: Task, design: Design, r: jax.Array, focus: Focus) -> Sums:
     scale, none = focus.point.scale, r[:, :0].T
     loss = pose(task, design).loss
     psi = loss.psi(r[:, 0] / scale)
-    if is_kinked(task.loss):
+    if is_linear_program(task.loss):
         tied = tied_rows(r[:, 0], focus)
-        assert isinstance(loss, Quantile)
-        dual = jnp.clip((r[:, 1] - r[:, 0]) / scale, loss.tau - 1, loss.tau)
+        tau = quantile_level(loss)
+        dual = jnp.clip((r[:, 1] - r[:, 0]) / scale, tau - 1, tau)
         return Sums(jnp.stack([jnp.where(tied, dual, psi), tied.astype(r.dtype)]), none)
     if has_median(task):
         gap, level = _median_gap(r[:, 0], focus), 4 * focus.level
@@ -111,7 +111,7 @@ def _claims(
     """Reasons to keep a row. Its residual moves with x in proportion to √leverage."""
     norm, r = jnp.sqrt(leverage), r[:, 0]
     claims = [leverage, norm * jnp.abs(each.vectors[0])]
-    if is_kinked(task.loss):
+    if is_linear_program(task.loss):
         tied = tied_rows(r, focus)
         claims += [norm * ~tied / (jnp.abs(r) + focus.floor), norm * tied]
     else:

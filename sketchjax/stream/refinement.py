@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sketchjax.regression.task import Task, is_kinked, objective
+from sketchjax.regression.loss_forms import is_linear_program
+from sketchjax.regression.task import Task, objective
 from sketchjax.status import Status
 from sketchjax.stream.calibration import calibrate
 from sketchjax.stream.equations import Focus, Point, cost, focus_on, has_s_estimate, measure
@@ -44,7 +45,7 @@ def refine_by_samples(
 ) -> tuple[dict[int, Answer], dict[int, int]]:
     """The answers by target, and the steps of those that have settled."""
     assert pilot.frame is not None
-    frame, kinked = pilot.frame, is_kinked(model.loss)
+    frame, kinked = pilot.frame, is_linear_program(model.loss)
     limits = tol, float(np.finfo(source.dtype).eps) / np.finfo(np.float64).eps
     foci: dict[int, Focus] = {}
     settled: dict[int, int] = {}
@@ -147,7 +148,7 @@ def _compare(
         # The S-scale is stationary in the S-estimate.
         still &= lengths[1] ** 2 <= allowed * jnp.maximum(unit, allowed)
     flat = jnp.zeros((), bool)
-    if is_kinked(task.loss):
+    if is_linear_program(task.loss):
         # Clipping leaves the difference as it is, and keeps outliers from rounding it away.
         near = jnp.clip(r[:, 0], -jnp.abs(moves[0]), jnp.abs(moves[0]))
         before, after = (

@@ -11,6 +11,7 @@ from sketchjax.inputs import as_key, as_size
 from sketchjax.losses import Huber, Loss
 from sketchjax.regression.arguments import describe_bad_values, scalar
 from sketchjax.regression.fit import Fit
+from sketchjax.regression.loss_forms import as_given
 from sketchjax.regression.task import Estimate
 from sketchjax.status import Status, report
 from sketchjax.stream.arguments import as_in_memory, check_layout, make_model
@@ -104,7 +105,12 @@ def regress(
         stacked(list(estimates.values()), -1) if source.target_shape else estimates[0]
     )
     report(estimate.status, "stream.regress", throw=throw)
-    fitted: tuple = (model.loss, np.asarray(ridge, DOUBLE), model.intercept, source.weighted)
+    fitted: tuple = (
+        as_given(model.loss),
+        np.asarray(ridge, DOUBLE),
+        model.intercept,
+        source.weighted,
+    )
     fitted += len(source.target_shape), source.names, bool(refine) or pilot.frame is None
     return source.deliver(Fit(*estimate, *fitted))
 

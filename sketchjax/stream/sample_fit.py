@@ -8,8 +8,9 @@ import numpy as np
 import scipy.linalg
 
 from sketchjax.linalg.dense import Dense
+from sketchjax.regression.loss_forms import is_linear_program
 from sketchjax.regression.search import Options, Start, search
-from sketchjax.regression.task import Task, is_kinked
+from sketchjax.regression.task import Task
 from sketchjax.stream.equations import Point, cost, has_s_estimate, residuals
 from sketchjax.stream.pilot import Frame
 
@@ -57,7 +58,7 @@ def fit_sample(
         ridge = None if task.ridge is None else task.ridge * factor
         small = small.replace(weights=task.weights * factor, ridge=ridge)
     given = Start(*design.to_coefficients(start.xs[0]), start.scale)
-    tol = None if is_kinked(task.loss) else jnp.asarray(_TOL)
+    tol = None if is_linear_program(task.loss) else jnp.asarray(_TOL)
     found = search(key, small, Options(start=given, tol=tol))
 
     # Measured from the frame's centre, so that a large offset cancels no digits.

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from sketchjax.losses import L2
 from sketchjax.regression.fit import Fit
-from sketchjax.regression.task import Estimate, Task, is_kinked
+from sketchjax.regression.loss_forms import is_linear_program, traits_of
+from sketchjax.regression.task import Estimate, Task
 from sketchjax.status import Status
 from sketchjax.stream.arguments import standardised
 from sketchjax.stream.equations import Point, has_median
@@ -49,13 +49,15 @@ def fit_stream(
             fit_sample(key, task, frame, columns, pilot.observations[target], start)
         )
 
-    if max_steps and isinstance(model.loss, L2):
+    if max_steps and traits_of(model.loss).quadratic:
         answers, settled = refine_least_squares(source, model, pilot, targets, max_steps)
     else:
         answers = _first_answers(model, pilot, solve, targets, init, bool(max_steps))
         settled = dict.fromkeys(targets, 0)
         if max_steps is not None:
-            usual = 1e-11 if is_kinked(model.loss) else 2e-7 if source.dtype == DOUBLE else 1e-5
+            usual = (
+                1e-11 if is_linear_program(model.loss) else 2e-7 if source.dtype == DOUBLE else 1e-5
+            )
             limits = float(usual if tol is None else tol), max_steps
             answers, settled = refine_by_samples(rng, source, model, pilot, solve, answers, *limits)
     finish = functools.partial(_estimate, source, model, pilot)

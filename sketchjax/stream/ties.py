@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sketchjax.losses import Quantile
+from sketchjax.regression.loss_forms import traits_of
 from sketchjax.regression.task import Task
 from sketchjax.stream.equations import Focus, Point, focus_on, residuals, tied_rows
 from sketchjax.stream.pilot import Frame
@@ -30,12 +31,10 @@ def with_duals(
     focus = jax.device_get(focus_on(task, frame, point, np.float64(1), np.float64(1)))
     width = np.asarray(1e-6 * focus.typical + 1e4 * focus.level)
     if _tie_count(task, frame, focus) > answer.rank:
-        if isinstance(task.loss, Quantile):
-            rounded = task.replace(loss=Quantile(task.loss.tau, width))
-        else:
-            # |r| is twice the check loss of the median.
-            ridge = None if task.ridge is None else task.ridge / 2
-            rounded = task.replace(loss=Quantile(np.asarray(0.5), width), ridge=ridge)
+        check = traits_of(task.loss).check
+        assert check is not None
+        ridge = None if task.ridge is None else task.ridge / check.height
+        rounded = task.replace(loss=Quantile(np.asarray(check.tau), width), ridge=ridge)
         found = solve(rounded, Point(x[None], width)).point.xs[0]
         point = Point(np.stack([x, found if np.isfinite(found).all() else x]), width)
     return answer._replace(point=point._replace(scale=width))
