@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import inspect
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, dataclass_transform
 
@@ -26,8 +28,8 @@ def is_eager() -> bool:
 def standard_promotion() -> Iterator[None]:
     """JAX's default rules for mixing ranks and dtypes, whatever the caller has set.
 
-    Every public call runs under it. So must each derivative or batching rule, which JAX traces
-    after the call has returned.
+    Each derivative or batching rule needs it, since JAX may trace those after the public call has
+    returned.
     """
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         yield
@@ -36,6 +38,14 @@ def standard_promotion() -> Iterator[None]:
 def is_traced(tree: Any) -> bool:
     """Whether any leaf is an abstract value that Python cannot inspect."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn, at the line of the caller's that called the library."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("sketchjax."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
 
 
 def static(**options: Any) -> Any:

@@ -8,7 +8,7 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.utils import Tags, check_array
 from sklearn.utils.validation import check_is_fitted
 
-from sketchjax.estimators.validation import FLOATS, checked_features
+from sketchjax.estimators.validation import FLOATS, checked_features, unmasked
 from sketchjax.inputs import as_size
 
 
@@ -26,7 +26,7 @@ class Components(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
     def inverse_transform(self, X: Any) -> np.ndarray:
         """The points at the coordinates X."""
         check_is_fitted(self)
-        X = check_array(X, dtype=FLOATS, input_name="X")
+        X = check_array(unmasked(X, "X"), dtype=FLOATS, input_name="X")
         if X.shape[1] != len(self.components_):
             raise ValueError(
                 f"X has {X.shape[1]} columns, but there are {len(self.components_)} components"

@@ -8,11 +8,11 @@ import scipy.sparse
 from sklearn.utils import Tags
 
 from sketchjax.estimators.components import Components
-from sketchjax.estimators.padding import bucket, padded
 from sketchjax.estimators.validation import checked_features, key_from, on_host
 from sketchjax.losses import L1, Loss
 from sketchjax.lowrank.entrywise import LowRank, robust_low_rank
 from sketchjax.lowrank.subspace import Subspace, robust_subspace
+from sketchjax.padding import bucket, padded
 
 
 class RobustPCA(Components):

@@ -1,6 +1,7 @@
 """`RobustRegressor`."""
 
 import dataclasses
+from types import SimpleNamespace
 from typing import Any, Self
 
 import numpy as np
@@ -8,7 +9,6 @@ from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from sketchjax.estimators.padding import bucket, padded
 from sketchjax.estimators.validation import (
     checked_features,
     checked_targets,
@@ -16,7 +16,9 @@ from sketchjax.estimators.validation import (
     key_from,
     on_host,
 )
+from sketchjax.inputs import check_row_order, row_labels
 from sketchjax.losses import Huber, Loss
+from sketchjax.padding import bucket, padded
 from sketchjax.regression import Summary, regress, summarize
 from sketchjax.regression.scale import NORMAL_MAD
 
@@ -74,7 +76,9 @@ class RobustRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit y, of shape (n,) or (n, t). A row of weight 2 counts as two rows."""
-        X, y, weights = data = self._checked(X, y, sample_weight, reset=True)
+        labels = next((i for i in map(row_labels, (X, y, sample_weight)) if i is not None), None)
+        X, y, weights = self._checked(X, y, sample_weight, reset=True)
+        data = X, y, weights, labels
         loss = Huber() if self.loss is None else self.loss
         A, b, counts = self._padded(X, y, weights, loss)
         result = regress(
@@ -116,8 +120,14 @@ class RobustRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         check_is_fitted(self)
         if X is None and self._data is None:
             raise ValueError("a pickle or a copy holds no training data; call summary(X, y)")
-        data = self._data if X is None else self._checked(X, y, sample_weight, reset=False)
-        X, y, weights = data
+        if X is None:
+            X, y, weights, labels = self._data
+            check_row_order(
+                {"the training data": SimpleNamespace(index=labels), "clusters": clusters}
+            )
+        else:
+            check_row_order({"X": X, "y": y, "sample_weight": sample_weight, "clusters": clusters})
+            X, y, weights = self._checked(X, y, sample_weight, reset=False)
         if y.shape != self.outliers_.shape or not np.allclose(
             self._mean_size(y - self._predicted(X), y, weights), self._misfit, rtol=1e-5, atol=0
         ):
@@ -125,14 +135,16 @@ class RobustRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         return summarize(self.result_, X, y, weights=weights, kind=kind, clusters=clusters)
 
     def _checked(self, X: Any, y: Any, weights: Any, reset: bool) -> tuple[Any, Any, Any]:
+        check_row_order({"X": X, "y": y, "sample_weight": weights})
         X = checked_features(self, X, reset=reset)
         return X, checked_targets(self, y, X.shape[0]), checked_weights(weights, X.shape[0])
 
     def _padded(self, X: Any, y: Any, weights: Any, loss: Loss) -> tuple[Any, Any, Any]:
-        """Rows of weight zero and columns of zeros leave the optimum as it is, but not a sketch."""
-        # Spare columns, or many spare rows, would weaken the search behind a non-convex loss.
-        shape = bucket(X.shape, tight=not getattr(loss, "convex", False))
-        if shape is None or not self.refine or self.sketch is not None:
+        """Adds columns of zeros, which leave the optimum as it is, to the rows of `regress`."""
+        # Spare columns would weaken the search behind a non-convex loss.
+        shape = bucket(X.shape) if getattr(loss, "convex", False) else None
+        sketched = not self.refine or self.sketch is not None or self.sketch_size is not None
+        if shape is None or sketched:
             return X, y, weights
         weights = np.ones(len(y), X.dtype) if weights is None else weights
         return padded(X, shape), padded(y, shape[:1]), padded(weights, shape[:1])

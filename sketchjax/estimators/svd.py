@@ -6,10 +6,11 @@ import numpy as np
 import scipy.sparse
 
 from sketchjax.estimators.components import Components
-from sketchjax.estimators.padding import bucket, padded
 from sketchjax.estimators.validation import checked_features, checked_weights, key_from
-from sketchjax.lowrank.arguments import as_flag
+from sketchjax.inputs import check_row_order
 from sketchjax.lowrank.svd import svd
+from sketchjax.options import as_flag
+from sketchjax.padding import bucket, padded
 
 _BATCH_ENTRIES = 1 << 16
 
@@ -50,6 +51,7 @@ class SketchedSVD(Components):
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit the rows of X. A row of weight 2 counts as two rows. y is ignored."""
+        check_row_order({"X": X, "sample_weight": sample_weight})
         X = checked_features(self, X, reset=True)
         rank, center = self._checked_rank(X), as_flag(self.center, "center")
         weights = checked_weights(sample_weight, X.shape[0])

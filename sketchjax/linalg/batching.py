@@ -7,6 +7,7 @@ import jax
 
 from sketchjax.linalg.blocking import group_length, is_sharded
 from sketchjax.linalg.sweep import sweep
+from sketchjax.tracing import standard_promotion
 
 # Problems that share their matrix gain from reading it together, however large it is.
 _SHARING_PROBLEMS = 8
@@ -33,10 +34,16 @@ def in_groups(solve: Callable[..., Any], shape: tuple[int, int], dtype: Any) -> 
 
     def grouped(*arguments: Any) -> Any:
         leaves, structure = jax.tree.flatten(arguments)
-        flat = jax.jit(lambda leaves: solve(*jax.tree.unflatten(structure, leaves)))
+
+        @jax.jit
+        @standard_promotion()
+        def flat(leaves: list[jax.Array]) -> Any:
+            return solve(*jax.tree.unflatten(structure, leaves))
+
         custom = jax.custom_batching.custom_vmap(flat)
 
         @custom.def_vmap
+        @standard_promotion()
         def rule(count: int, batched: Any, leaves: list[jax.Array]) -> Any:
             own = {i: leaves[i] for i, flag in enumerate(batched[0]) if flag}
             many = jax.vmap(lambda values: flat([values.get(i, x) for i, x in enumerate(leaves)]))

@@ -15,6 +15,8 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from sketchjax.tracing import standard_promotion
+
 Maps = tuple[Callable[..., jax.Array], ...]
 
 _primitive = Primitive("multilinear")
@@ -31,7 +33,11 @@ def multilinear(maps: Sequence[Callable[..., jax.Array]], context: Any, *operand
     count, restore = len(leaves), functools.partial(jax.tree.unflatten, structure)
 
     def flat(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-        return jax.jit(lambda *args: function(restore(args[:count]), *args[count:]))
+        @standard_promotion()
+        def on_leaves(*args: Any) -> jax.Array:
+            return function(restore(args[:count]), *args[count:])
+
+        return jax.jit(on_leaves)
 
     args = _varying_alike([*leaves, *operands])
     return _primitive.bind(*args, maps=tuple(map(flat, maps)), slot=0)

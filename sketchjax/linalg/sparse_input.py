@@ -32,6 +32,26 @@ def as_sparse(value: Any, dtype: Any, *, by_row: bool = True) -> Sparse:
     return _from_scipy(value if value.format == "coo" and not by_row else value.tocsr(), dtype)
 
 
+def as_scipy(value: Any) -> Any:
+    """Any accepted sparse matrix as a SciPy CSR matrix, on the host."""
+    if isinstance(value, BCOO) and (value.n_batch or value.n_dense):
+        value = as_sparse(value, value.dtype)
+    if scipy.sparse.issparse(value):
+        return value.tocsr()
+    if isinstance(value, Sparse):
+        values, rows, columns = jax.device_get((value.values, value.rows, value.columns))
+    elif isinstance(value, BCOO):
+        values, (rows, columns) = np.asarray(value.data), np.asarray(value.indices).T
+    else:
+        values, columns, ends = jax.device_get((value.data, value.indices, value.indptr))
+        rows = np.searchsorted(ends[1:], np.arange(len(values)), side="right")
+    # SciPy has no floats under 32 bits.
+    if jnp.issubdtype(values.dtype, jnp.floating) and values.itemsize < 4:
+        values = values.astype(np.float32)
+    stored = (rows >= 0) & (rows < value.shape[0]) & (columns >= 0) & (columns < value.shape[1])
+    return scipy.sparse.csr_array((values[stored], (rows[stored], columns[stored])), value.shape)
+
+
 def _index_dtype(shape: tuple[int, ...]) -> np.dtype:
     if max(shape) >= 2**31 and not jax.enable_x64.value:
         raise ValueError(f"a sparse matrix of shape {shape} needs JAX's x64 mode for its indices")

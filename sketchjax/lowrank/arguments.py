@@ -10,6 +10,7 @@ import numpy as np
 
 from sketchjax.inputs import Matrix, as_matrix, as_size, numeric
 from sketchjax.losses import Loss
+from sketchjax.options import as_number, require_loss
 from sketchjax.precision import host_precision
 from sketchjax.tracing import is_traced
 
@@ -28,23 +29,13 @@ def matrix_and_rank(A: Any, rank: Any) -> Iterator[tuple[Matrix, int, Callable[[
         yield matrix, rank, to_caller
 
 
-def as_flag(value: Any, name: str) -> bool:
-    """A switch that selects code, checked."""
-    if not isinstance(value, bool | np.bool_):
-        raise TypeError(f"{name} must be True or False, and static under jit; got {value!r}")
-    return bool(value)
-
-
-def as_positive(value: Any, name: str, dtype: np.dtype) -> Any:
-    """One positive number, or None. A traced value is checked later, by `all_positive`."""
-    if value is None:
+def as_tol(value: Any, dtype: np.dtype, throw: bool) -> Any:
+    """`tol`, with 0 and infinity as the nearest numbers that `all_positive` passes."""
+    tol = as_number(value, "tol", dtype, throw)
+    if tol is None:
         return None
-    value = numeric(value, name)
-    if value.ndim:
-        raise ValueError(f"{name} must be a single number, but its shape is {value.shape}")
-    if not is_traced(value) and not 0 < float(value) < np.inf:
-        raise ValueError(f"{name} must be positive and finite, got {value}")
-    return value.astype(dtype)
+    arrays, limits = jnp if is_traced(tol) else np, np.finfo(dtype)
+    return arrays.where(tol >= 0, arrays.clip(tol, limits.tiny, limits.max), tol)
 
 
 def all_positive(*values: jax.Array | None) -> jax.Array:
@@ -55,16 +46,7 @@ def all_positive(*values: jax.Array | None) -> jax.Array:
 
 def as_loss(loss: Any, dtype: np.dtype) -> Loss:
     """`loss` with its parameters in the data's precision."""
-    if not isinstance(loss, Loss):
-        hint = f"; call it: {loss.__name__}()" if isinstance(loss, type) else ""
-        raise TypeError(f"loss must be a Loss such as L1() or Huber(), got {loss!r}{hint}")
+    require_loss(loss)
     if any(np.ndim(leaf) for leaf in jax.tree.leaves(loss)):
         raise ValueError(f"the parameters of {loss!r} must be single numbers; use vmap for several")
     return jax.tree.map(lambda leaf: numeric(leaf, "loss").astype(dtype), loss)
-
-
-def earlier_result(init: Any, kind: type[T], caller: str) -> T:
-    """`init`, checked to be a result of the same call."""
-    if not isinstance(init, kind):
-        raise TypeError(f"init must be an earlier result of {caller}, got {type(init).__name__}")
-    return init

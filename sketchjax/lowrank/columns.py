@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from sketchjax.boundary import public
 from sketchjax.inputs import Matrix, as_key, as_size
 from sketchjax.linalg.programs import jit_on_any_mesh
 from sketchjax.losses import L0, L1, Loss
@@ -36,6 +37,7 @@ class Columns(HasStatus):
         return describe(self, self.coef.shape, **fields)
 
 
+@public
 def select_columns(
     key: jax.Array,
     A: Any,
@@ -68,7 +70,7 @@ def select_columns(
         size = column_search.default_size(d, rank) if size is None else as_size(size, "size", rank)
         if size > d:
             raise ValueError(f"size must be at most the {d} columns of A, got {size}")
-        options = Options.checked(loss, scale, tol, max_steps, matrix.dtype)
+        options = Options.checked(loss, scale, tol, max_steps, matrix.dtype, throw)
         result = _select_columns(key, matrix, options, rank, size)
         report(result.status_code, "select_columns", throw=throw)
         return to_caller(result)

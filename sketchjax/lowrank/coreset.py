@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from sketchjax.boundary import public
 from sketchjax.inputs import Matrix, as_key, as_size
 from sketchjax.linalg.programs import jit_on_any_mesh
 from sketchjax.losses import L1, Loss
@@ -25,6 +26,7 @@ _DEFAULT_LOSS = L1()
 _LEWIS_ROUNDS = 3
 
 
+@public
 def weak_coreset(
     key: jax.Array,
     A: Any,
@@ -49,7 +51,11 @@ def weak_coreset(
         if size > d:
             raise ValueError(f"size must be at most the {d} columns of A, got {size}")
         span, code = _weak_coreset(
-            key, matrix, point_setup.checked_options(loss, scale, None, None, matrix), rank, size
+            key,
+            matrix,
+            point_setup.checked_options(loss, scale, None, None, matrix, throw),
+            rank,
+            size,
         )
         report(code, "weak_coreset", throw=throw, explain=lambda: point_setup.explain(code, matrix))
         return to_caller(span)

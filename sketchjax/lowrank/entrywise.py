@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sketchjax.inputs import Matrix, as_key, column_names
+from sketchjax.boundary import public
+from sketchjax.inputs import Matrix, as_key, check_entry_order, column_names
 from sketchjax.linalg.dense import dot, transposed_dot
 from sketchjax.linalg.programs import jit_on_any_mesh
 from sketchjax.losses import L0, L1, Loss, Lp
@@ -25,9 +26,10 @@ from sketchjax.lowrank.factors import Factorisation, Factors, balanced, fit_rows
 from sketchjax.lowrank.failure import gated, nan_if_failed
 from sketchjax.lowrank.goal import Goal, Options, spread_of
 from sketchjax.lowrank.portfolio import best_local_optimum
-from sketchjax.lowrank.results import Names, describe, on_new_rows
+from sketchjax.lowrank.results import Names, describe, multiplied_out, on_new_rows, transposed
 from sketchjax.lowrank.stable_start import sketched_factors
 from sketchjax.lowrank.triplets import small_svd, spanning, stable_signs
+from sketchjax.options import as_flag, earlier_result
 from sketchjax.precision import host_precision
 from sketchjax.status import HasStatus, Status, report
 from sketchjax.tracing import is_traced, pytree, select, static
@@ -65,11 +67,13 @@ class LowRank(HasStatus):
     _rule: _Rule
     names: Names = static(default=None)
 
+    @public
     def reconstruct(self) -> jax.Array:
         """The approximation, as a dense n×d array."""
         with host_precision(self.right) as to_caller:
-            return to_caller(dot(self.left, self.right))
+            return to_caller(multiplied_out(self.left, self.right))
 
+    @public
     def transform(self, A: Any, weights: Any = None) -> jax.Array:
         """The left factor of new rows: each one's robust regression on the rows of `right`.
 
@@ -77,6 +81,7 @@ class LowRank(HasStatus):
         """
         return self._on_entries(lambda new: _transform(new, self.right, self._rule), A, weights)
 
+    @public
     def outliers(self, A: Any, weights: Any = None) -> jax.Array:
         """A dense mask of the entries that `transform` misses by more than `threshold`."""
         return self._on_entries(lambda new: _outliers(new, self), A, weights)
@@ -85,6 +90,7 @@ class LowRank(HasStatus):
         def weighted(rows: Matrix) -> jax.Array:
             return compute(Entries(rows, entry_setup.as_weights(weights, rows), self._rule.unit))
 
+        check_entry_order({"A": A, "weights": weights})
         return on_new_rows(weighted, A, self.right, self.names)
 
     def __repr__(self) -> str:
@@ -93,6 +99,7 @@ class LowRank(HasStatus):
         return describe(self, shape, rank=self.left.shape[-1], **fields)
 
 
+@public
 def robust_low_rank(
     key: jax.Array,
     A: Any,
@@ -133,14 +140,15 @@ def robust_low_rank(
     12.0
     """
     key = as_key(key)
+    check_entry_order({"A": A, "weights": weights})
     with arguments.matrix_and_rank(A, rank) as (matrix, rank, to_caller):
         entries = Entries(matrix, entry_setup.as_weights(weights, matrix))
-        options = Options.checked(loss, scale, tol, max_steps, matrix.dtype)
-        refine, start = arguments.as_flag(refine, "refine"), None
+        options = Options.checked(loss, scale, tol, max_steps, matrix.dtype, throw)
+        refine, start = as_flag(refine, "refine"), None
         if init is None:
             method = _checked_method(method, loss, refine, matrix, rank)
         else:
-            init = arguments.earlier_result(init, LowRank, "robust_low_rank")
+            init = earlier_result(init, LowRank, "robust_low_rank")
             if method is not None or not refine:
                 raise ValueError(
                     "init is a start for refinement; omit method, and keep refine=True"
@@ -153,7 +161,7 @@ def robust_low_rank(
                     f"init has factors of shapes {init.left.shape} and {init.right.shape}, "
                     f"which do not suit rank {rank} and A of shape {matrix.shape}"
                 )
-            start = Factors(init.right.T, init.left)
+            start = Factors(transposed(init.right), init.left)
         result = _robust_low_rank(key, entries, options, start, rank, method, refine)
         report(result.status_code, "robust_low_rank", throw=throw)
         return to_caller(dataclasses.replace(result, names=column_names(A)))

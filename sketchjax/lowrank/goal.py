@@ -16,11 +16,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from sketchjax import losses
-from sketchjax.inputs import as_size
 from sketchjax.linalg.selection import weighted_median
 from sketchjax.losses import Loss
 from sketchjax.lowrank import arguments
 from sketchjax.lowrank.failure import gated
+from sketchjax.options import as_max_steps, as_scale
 from sketchjax.status import Status
 from sketchjax.tracing import pytree, static
 
@@ -41,14 +41,14 @@ class Options(NamedTuple):
     max_steps: Any
 
     @classmethod
-    def checked(cls, loss: Any, scale: Any, tol: Any, max_steps: Any, dtype: Any) -> "Options":
-        if not isinstance(max_steps, jax.core.Tracer):
-            max_steps = _MAX_STEPS if max_steps is None else as_size(max_steps, "max_steps")
+    def checked(
+        cls, loss: Any, scale: Any, tol: Any, max_steps: Any, dtype: Any, throw: bool
+    ) -> "Options":
         return cls(
             arguments.as_loss(loss, dtype),
-            arguments.as_positive(scale, "scale", dtype),
-            arguments.as_positive(tol, "tol", dtype),
-            max_steps,
+            as_scale(scale, loss, dtype, throw),
+            arguments.as_tol(tol, dtype, throw),
+            as_max_steps(_MAX_STEPS if max_steps is None else max_steps),
         )
 
     def only_if(self, sound: jax.Array) -> "Options":

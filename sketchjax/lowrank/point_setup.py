@@ -20,10 +20,12 @@ from sketchjax.sketches.row_sample import draw
 from sketchjax.status import Status
 
 
-def checked_options(loss: Any, scale: Any, tol: Any, max_steps: Any, matrix: Matrix) -> Options:
+def checked_options(
+    loss: Any, scale: Any, tol: Any, max_steps: Any, matrix: Matrix, throw: bool
+) -> Options:
     if isinstance(loss, L0):
         raise ValueError("L0 counts entries; use robust_low_rank, or Tukey() for outlying rows")
-    return Options.checked(loss, scale, tol, max_steps, matrix.dtype)
+    return Options.checked(loss, scale, tol, max_steps, matrix.dtype, throw)
 
 
 def screened(matrix: Matrix, options: Options) -> tuple[jax.Array, jax.Array]:

@@ -7,7 +7,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sketchjax.inputs import Matrix, as_matrix, column_names, compute_dtype, numeric
+from sketchjax.boundary import public
+from sketchjax.inputs import (
+    Matrix,
+    as_matrix,
+    as_one_row,
+    check_column_names,
+    compute_dtype,
+    first_row,
+    numeric,
+)
+from sketchjax.linalg.dense import dot
 from sketchjax.lowrank.failure import gated
 from sketchjax.lowrank.view import View
 from sketchjax.precision import host_precision
@@ -30,12 +40,10 @@ def on_new_rows(compute: Callable[[Matrix], T], A: Any, axes: Any, names: Names)
     """`compute` of some rows or of one, in the precision of a fit with these rank×d `axes`."""
     if axes.ndim != 2:
         raise ValueError("this result holds a batch of fits; use it under jax.vmap")
-    for given, name in zip(column_names(A) or (), names or (), strict=False):
-        if given != name:
-            raise ValueError(f"A has the column {given!r} where the fit has {name!r}")
+    check_column_names(A, names)
     A = numeric(A, "A")
     if A.shape == axes.shape[1:]:
-        return jax.tree.map(lambda part: part[0], on_new_rows(compute, A[None], axes, None))
+        return jax.tree.map(first_row, on_new_rows(compute, as_one_row(A), axes, None))
     with host_precision(axes) as to_caller:
         return to_caller(compute(new_rows(A, axes.shape[1], compute_dtype(axes))))
 
@@ -47,6 +55,22 @@ def coordinates(matrix: Matrix, center: jax.Array, basis: jax.Array) -> jax.Arra
     return View(matrix, center).times(basis)
 
 
+@jax.jit
+def transposed(matrix: jax.Array) -> jax.Array:
+    """`matrix.T`, in a program that is the library's to release."""
+    return matrix.T
+
+
+@jax.jit
+def multiplied_out(
+    left: jax.Array, right: jax.Array, s: Any = None, center: Any = None
+) -> jax.Array:
+    """(left * s) @ right + center, for one result or a batch."""
+    product = dot(left if s is None else left * s[..., None, :], right)
+    return product if center is None else product + center[..., None, :]
+
+
+@public
 def describe(result: Any, shape: tuple[int, ...], **fields: Any) -> str:
     """One readable line for a result, also when it is batched or traced."""
     parts = [" × ".join(map(str, shape))]

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from sketchjax.boundary import public
 from sketchjax.inputs import Matrix, as_key, column_names
 from sketchjax.linalg.dense import dot, transposed_dot
 from sketchjax.linalg.programs import jit_on_any_mesh
@@ -22,6 +23,7 @@ from sketchjax.lowrank.results import Names, coordinates, describe, on_new_rows
 from sketchjax.lowrank.tall import orthonormal
 from sketchjax.lowrank.triplets import small_svd, spanning, stable_signs
 from sketchjax.lowrank.view import View, unit_near
+from sketchjax.options import as_flag, earlier_result
 from sketchjax.status import HasStatus, Status, report
 from sketchjax.tracing import pytree, static
 
@@ -47,21 +49,25 @@ class Subspace(HasStatus):
     status_code: jax.Array
     names: Names = static(default=None)
 
+    @public
     def transform(self, A: Any) -> jax.Array:
         """The coordinates (A − center) @ basis of new rows."""
         return self._on_rows(coordinates, A)
 
+    @public
     def distance(self, A: Any) -> jax.Array:
         """The distance of each new row to the subspace."""
         return self._on_rows(_distances, A, self.threshold)[0]
 
+    @public
     def outliers(self, A: Any) -> jax.Array:
         """Which rows of A are further from the subspace than `threshold`, or hold NaN."""
         return self._on_rows(_distances, A, self.threshold)[1]
 
     def _on_rows(self, compute: Any, A: Any, *rest: jax.Array) -> Any:
+        axes = jax.ShapeDtypeStruct(self.basis.shape[::-1], self.basis.dtype)
         return on_new_rows(
-            lambda rows: compute(rows, self.center, self.basis, *rest), A, self.basis.T, self.names
+            lambda rows: compute(rows, self.center, self.basis, *rest), A, axes, self.names
         )
 
     def __repr__(self) -> str:
@@ -70,6 +76,7 @@ class Subspace(HasStatus):
         return describe(self, shape, rank=self.basis.shape[-1], **fields)
 
 
+@public
 def robust_subspace(
     key: jax.Array,
     A: Any,
@@ -108,11 +115,11 @@ def robust_subspace(
     """
     key = as_key(key)
     with arguments.matrix_and_rank(A, rank) as (matrix, rank, to_caller):
-        options = point_setup.checked_options(loss, scale, tol, max_steps, matrix)
-        center, refine = arguments.as_flag(center, "center"), arguments.as_flag(refine, "refine")
+        options = point_setup.checked_options(loss, scale, tol, max_steps, matrix, throw)
+        center, refine = as_flag(center, "center"), as_flag(refine, "refine")
         start = None
         if init is not None:
-            init = arguments.earlier_result(init, Subspace, "robust_subspace")
+            init = earlier_result(init, Subspace, "robust_subspace")
             if init.basis.shape != (matrix.shape[1], rank):
                 raise ValueError(
                     f"init.basis has shape {init.basis.shape}, not {(matrix.shape[1], rank)}"

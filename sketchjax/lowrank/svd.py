@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,19 +9,28 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from sketchjax.boundary import public
 from sketchjax.inputs import Matrix, as_key, as_size, column_names
 from sketchjax.linalg.blocking import is_sharded
-from sketchjax.linalg.dense import Dense, dot
+from sketchjax.linalg.dense import Dense
 from sketchjax.linalg.sharding import with_automatic_axes
 from sketchjax.lowrank import arguments, frobenius, power
 from sketchjax.lowrank.failure import nan_if_failed, status_of
-from sketchjax.lowrank.results import Names, coordinates, describe, on_new_rows
+from sketchjax.lowrank.results import (
+    Names,
+    coordinates,
+    describe,
+    multiplied_out,
+    on_new_rows,
+    transposed,
+)
 from sketchjax.lowrank.triplets import Triplets, stable_signs
 from sketchjax.lowrank.view import View, column_means
+from sketchjax.options import as_flag, earlier_result
 from sketchjax.precision import host_precision
 from sketchjax.sketches import Sketch
 from sketchjax.status import ConvergenceWarning, HasStatus, Status, report
-from sketchjax.tracing import is_eager, pytree, static
+from sketchjax.tracing import is_eager, pytree, static, warn
 
 DEFAULT_TOL = 1e-3
 MAX_PASSES = 300
@@ -50,17 +58,18 @@ class SVD(HasStatus):
     def __getitem__(self, index: Any) -> Any:
         return tuple(self)[index]
 
+    @public
     def transform(self, A: Any) -> jax.Array:
         """The coordinates (A − center) @ Vt.T of new rows."""
         return on_new_rows(
-            lambda rows: coordinates(rows, self.center, self.Vt.T), A, self.Vt, self.names
+            lambda rows: coordinates(rows, self.center, transposed(self.Vt)), A, self.Vt, self.names
         )
 
+    @public
     def reconstruct(self) -> jax.Array:
         """The approximation, as a dense n×d array."""
         with host_precision(self.Vt) as to_caller:
-            product = dot(self.U * self.s[..., None, :], self.Vt)
-            return to_caller(product + self.center[..., None, :])
+            return to_caller(multiplied_out(self.U, self.Vt, self.s, self.center))
 
     def __repr__(self) -> str:
         shape = self.U.shape[:-1] + self.Vt.shape[-1:]
@@ -68,6 +77,7 @@ class SVD(HasStatus):
         return line.replace(str(Status.MAX_STEPS), _OUT_OF_PASSES)
 
 
+@public
 def svd(
     key: jax.Array,
     A: Any,
@@ -109,12 +119,12 @@ def svd(
         passes = None if passes is None else as_size(passes, "passes")
         if tol is not None and passes in (1, 2):
             raise ValueError(f"passes={passes} does not iterate, so it cannot meet tol; omit one")
-        tol = arguments.as_positive(tol, "tol", matrix.dtype)
-        known = None if init is None else arguments.earlier_result(init, SVD, "svd").Vt
+        tol = arguments.as_tol(tol, matrix.dtype, throw)
+        known = None if init is None else earlier_result(init, SVD, "svd").Vt
         if known is not None and known.shape != (rank, matrix.shape[1]):
             raise ValueError(f"init.Vt has shape {known.shape}, not {(rank, matrix.shape[1])}")
         sketch = _as_sketch(key, sketch, matrix, rank, passes)
-        center = arguments.as_flag(center, "center")
+        center = as_flag(center, "center")
         result = _on_any_mesh(key, matrix, sketch, known, tol, rank, center, passes)
         report_passes(result.status_code, "svd", throw=throw)
         return to_caller(dataclasses.replace(result, names=column_names(A)))
@@ -123,7 +133,7 @@ def svd(
 def report_passes(status_code: Any, caller: str, *, throw: bool) -> None:
     """`report`, for a call whose limit is named `passes`."""
     if is_eager() and int(status_code) == Status.MAX_STEPS:
-        warnings.warn(f"{caller}: {_OUT_OF_PASSES}", ConvergenceWarning, stacklevel=3)
+        warn(f"{caller}: {_OUT_OF_PASSES}", ConvergenceWarning)
     else:
         report(status_code, caller, throw=throw)
 

@@ -9,12 +9,27 @@ import jax
 import numpy as np
 import optax
 
-from sketchjax.inputs import as_key, column_names, compute_dtype, numeric
+from sketchjax.boundary import public
+from sketchjax.inputs import (
+    as_key,
+    check_entry_order,
+    check_row_order,
+    column_names,
+    compute_dtype,
+    numeric,
+)
 from sketchjax.linalg.sharding import with_automatic_axes
 from sketchjax.losses import L2, Huber, Loss
+from sketchjax.options import as_flag, as_max_steps, as_number, earlier_result
+from sketchjax.padding import can_pad
 from sketchjax.precision import host_precision
 from sketchjax.regression import one_pass
-from sketchjax.regression.arguments import deciding_arrays, describe_bad_values, make_task, scalar
+from sketchjax.regression.arguments import (
+    as_solver,
+    deciding_arrays,
+    describe_bad_values,
+    make_task,
+)
 from sketchjax.regression.exact import fit_exactly
 from sketchjax.regression.fit import Fit
 from sketchjax.regression.loss_forms import as_given
@@ -23,11 +38,11 @@ from sketchjax.regression.sketch_choice import choose_sketch
 from sketchjax.regression.task import Estimate, Task
 from sketchjax.sketches import Sketch
 from sketchjax.status import report
-from sketchjax.tracing import is_traced
 
 _HUBER = Huber()
 
 
+@public
 def regress(
     key: chex.PRNGKey,
     A: Any,
@@ -40,7 +55,7 @@ def regress(
     scale: chex.Numeric | None = None,
     sketch: Sketch | Callable[..., Sketch] | None = None,
     sketch_size: int | None = None,
-    solver: optax.GradientTransformation | None = None,
+    solver: optax.GradientTransformation | optax.MultiSteps | None = None,
     refine: bool = True,
     init: Fit | None = None,
     tol: chex.Numeric | None = None,
@@ -75,7 +90,8 @@ def regress(
         sketch: A sketch with n columns, or a family such as `sj.SRHT` or `sj.sensitivity_sample`.
             None leaves the choice to the library, which may use no sketch at all.
         sketch_size: The rows of the sketch.
-        solver: An optax optimiser for the small problem, in place of reweighted least squares.
+        solver: An optax optimiser, or anything with its `init` and `update`, for the small problem
+            in place of reweighted least squares.
         refine: Whether to go on from the small problem's solution to the true optimum.
         init: An earlier fit to start from.
         tol: For smooth losses, the largest cosine between ψ(r/s) and the columns of A. The default
@@ -90,29 +106,35 @@ def regress(
         A `Fit`. For float64 host data while JAX's x64 mode is off, it holds NumPy float64 arrays.
     """
     key, names = as_key(key), column_names(A)
+    refine, throw, solver = as_flag(refine, "refine"), as_flag(throw, "throw"), as_solver(solver)
+    check_row_order({"A": A, "b": b, "weights": weights})
+    check_entry_order({"b": b, "weights": weights})
     A, b = numeric(A, "A"), numeric(b, "b")
     deciding = deciding_arrays(A, b)
     with host_precision(*deciding) as to_caller:
         dtype = compute_dtype(*deciding)
-        task = make_task(A, b, loss, weights, intercept, ridge, scale, dtype)
-        if solver is not None and not isinstance(solver, optax.GradientTransformation):
-            raise TypeError(
-                f"solver must be an optax optimiser such as optax.lbfgs(), got {solver!r}"
-            )
+        make = functools.partial(
+            make_task, A, b, loss, weights, intercept, ridge, scale, dtype, throw=throw
+        )
+        # A sketch is one of the caller's own rows, so only a fit without one may be padded.
+        unsketched = refine and sketch is None and sketch_size is None and solver is None
+        task = make(pad=unsketched)
         chosen, sample_size = choose_sketch(key, task, sketch, sketch_size, solver, refine)
+        if not unsketched and chosen is None and sample_size is None and can_pad(A, b):
+            task = make(pad=True)
         options = Options(
             chosen,
             None if init is None else _as_start(init, task),
-            None if tol is None else _not_negative(tol, "tol", dtype),
-            None if max_steps is None else _not_negative(max_steps, "max_steps", np.int32),
+            as_number(tol, "tol", dtype, throw),
+            as_max_steps(max_steps),
             solver,
         )
-        estimate = _solve(key, task, options, bool(refine), sample_size)
+        estimate = _solve(key, task, options, refine, sample_size)
         report(estimate.status, "regress", throw=throw, explain=lambda: describe_bad_values(task))
         ridge = np.zeros((), dtype) if task.ridge is None else task.ridge
         loss = as_given(task.loss)
         fitted = (loss, ridge, task.intercept, weights is not None, task.b.ndim - 1, names)
-        refined = bool(refine) or (chosen is None and sample_size is None)
+        refined = refine or (chosen is None and sample_size is None)
         fields: tuple[Any, ...] = (*estimate, *fitted, refined)
         return to_caller(Fit(*fields))
 
@@ -127,15 +149,8 @@ def lstsq(key: chex.PRNGKey, A: Any, b: Any, **options: Any) -> Fit:
     return regress(key, A, b, L2(), **options)
 
 
-def _not_negative(value: Any, name: str, dtype: Any) -> Any:
-    if not is_traced(value) and not 0 <= scalar(value, name, np.float64) < 2**31:
-        raise ValueError(f"{name} must be at least 0 and under 2³¹, got {value}")
-    return scalar(value, name, dtype)
-
-
 def _as_start(init: Fit, task: Task) -> Start:
-    if not isinstance(init, Fit):
-        raise TypeError(f"init must be an earlier Fit, got {type(init).__name__}")
+    earlier_result(init, Fit, "regress")
     shape = (task.matrix.shape[1], *task.b.shape[1:])
     if init.coef.shape != shape:
         raise ValueError(

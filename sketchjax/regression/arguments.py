@@ -1,15 +1,22 @@
 """Checks the arguments of a regression and turns them into a `Task`."""
 
+import inspect
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 import scipy.sparse
 
-from sketchjax.inputs import as_matrix, numeric
+from sketchjax.inputs import Matrix, as_matrix, check_matrix, numeric
 from sketchjax.linalg.adopted import from_host
 from sketchjax.linalg.dense import Dense
+from sketchjax.linalg.sparse_input import as_scipy, is_sparse
 from sketchjax.linalg.transfer import for_jit
+from sketchjax.losses import Loss
+from sketchjax.options import as_flag, as_number, as_scale
+from sketchjax.padding import can_pad, padded, padded_matrix
 from sketchjax.regression.loss_forms import checked_loss
 from sketchjax.regression.task import Task
 from sketchjax.tracing import is_eager, is_traced
@@ -19,18 +26,30 @@ MAX_FACTOR_WIDTH = 16_384
 #: A wide sparse matrix is solved in its row space, whose basis is dense.
 MAX_WIDE_SPARSE_ENTRIES = 1 << 27
 _EXACT_FLOAT32_INTEGERS = 1 << 24
+# The lengths that the shortest data is padded to. A search pays for each row hundreds of times.
+_FEWEST_ROWS, _FEWEST_SEARCHED_ROWS = 128, 32
+# A wide fit takes time n²·d. Up to this width that is little for any n, so all share one length.
+_WIDEST_PADDED = 64
 
 
 def deciding_arrays(A: Any, b: Any) -> list[Any]:
     """The arrays whose dtypes set the precision. Large integers, like timestamps, need float64."""
     arrays = [A, b]
     for array in (A, b):
+        if array.dtype.kind not in "iu" or not is_eager():
+            continue
         values = array.tocsr().data if scipy.sparse.issparse(array) else array
-        known = isinstance(values, np.ndarray | jax.Array) and is_eager()
-        whole = known and values.dtype.kind in "iu" and values.size
-        if whole and max(int(values.max()), -int(values.min())) > _EXACT_FLOAT32_INTEGERS:
-            arrays.append(np.empty(0))
+        if isinstance(values, np.ndarray | jax.Array) and values.size:
+            on_host = isinstance(values, np.ndarray) or can_pad(values)
+            values = np.asarray(values if on_host else _extremes(values))
+            if max(int(values.max()), -int(values.min())) > _EXACT_FLOAT32_INTEGERS:
+                arrays.append(np.empty(0))
     return arrays
+
+
+@jax.jit
+def _extremes(values: jax.Array) -> jax.Array:
+    return jnp.stack([values.min(), values.max()])
 
 
 def make_task(
@@ -42,13 +61,36 @@ def make_task(
     ridge: Any,
     scale: Any,
     dtype: np.dtype,
+    *,
+    throw: bool = False,
+    pad: bool = False,
 ) -> Task:
-    """The task for all targets: b and `weights` may have a second axis."""
-    plain = isinstance(A, np.ndarray) and A.ndim == 2
-    matrix = from_host(A, dtype) if plain else as_matrix(A, dtype=dtype)
-    count, width = matrix.shape
-    if not isinstance(intercept, bool | np.bool_):
-        raise TypeError(f"intercept must be True or False (static under jit), got {intercept!r}")
+    """The task for all targets: b and `weights` may have a second axis.
+
+    With `pad`, a small eager task gets rows of weight 0, so that many lengths share a program.
+    """
+    intercept = as_flag(intercept, "intercept")
+    weights = None if weights is None else numeric(weights, "weights")
+    _check_shapes(A, b, weights, intercept)
+    loss = checked_loss(loss, dtype)
+    ridge = as_number(ridge, "ridge", dtype, throw)
+    # Under jit a ridge of 0 stays a value. As a constant, it drops out of the program.
+    ridge = None if not is_traced(ridge) and ridge == 0 else ridge
+    scale = as_scale(scale, loss, dtype, throw)
+
+    matrix = _padded_matrix(A, loss, dtype) if pad and can_pad(A, b, weights) else None
+    if matrix is None:
+        matrix = from_host(A, dtype) if isinstance(A, np.ndarray) else as_matrix(A, dtype=dtype)
+        b, weights = (None if v is None else for_jit(_dense(v), dtype) for v in (b, weights))
+    else:
+        weights = np.ones(A.shape[0], dtype) if weights is None else weights
+        b, weights = (padded(values, matrix.shape[:1], dtype) for values in (b, weights))
+    return Task(matrix, b, weights, loss, ridge, scale, intercept)
+
+
+def _check_shapes(A: Any, b: Any, weights: Any, intercept: bool) -> None:
+    check_matrix(A, "A")
+    count, width = A.shape
     if count == 0:
         raise ValueError("A has no rows, so there is nothing to fit")
     if width + intercept == 0:
@@ -57,48 +99,46 @@ def make_task(
         raise ValueError(
             f"A is {count}×{width}, but its smaller side may be at most {MAX_FACTOR_WIDTH}"
         )
-    if count < width and count * width > MAX_WIDE_SPARSE_ENTRIES and not isinstance(matrix, Dense):
+    if count < width and count * width > MAX_WIDE_SPARSE_ENTRIES and is_sparse(A):
         raise ValueError(f"a wide sparse A may have n·d up to 2²⁷, but A is {count}×{width}")
-
-    b = for_jit(_dense(b), dtype)
-    if b.ndim not in (1, 2) or len(b) != count or b.size == 0:
+    if len(b.shape) not in (1, 2) or b.shape[0] != count or 0 in b.shape:
         raise ValueError(f"b must have shape ({count},) or ({count}, t) to match A, got {b.shape}")
-    if weights is not None:
-        weights = for_jit(_dense(numeric(weights, "weights")), dtype)
-        if weights.shape not in ((count,), b.shape):
-            raise ValueError(
-                f"weights must have shape ({count},) or b's {b.shape}, got {weights.shape}"
-            )
+    if weights is not None and weights.shape not in ((count,), b.shape):
+        raise ValueError(
+            f"weights must have shape ({count},) or b's {b.shape}, got {weights.shape}"
+        )
 
-    loss = checked_loss(loss, dtype)
-    ridge = scalar(ridge, "ridge", dtype)
-    # Under jit a ridge of 0 stays a value. As a constant, it drops out of the program.
-    ridge = None if not is_traced(ridge) and ridge == 0 else ridge
-    scale = None if scale is None else scalar(scale, "scale", dtype)
-    scale = None if loss.scale_free else scale
-    return Task(matrix, b, weights, loss, ridge, scale, bool(intercept))
+
+def _padded_matrix(A: Any, loss: Loss, dtype: np.dtype) -> Matrix | None:
+    """A wide matrix stays wide, since it is solved by another method."""
+    count, width = A.shape
+    if count >= width:
+        fewest = _FEWEST_ROWS if loss.convex else _FEWEST_SEARCHED_ROWS
+        return padded_matrix(A, dtype, fewest, tight=not loss.convex)
+    rows: Any = padded(A, (width - 1,), dtype) if width <= _WIDEST_PADDED else None
+    return None if rows is None else Dense(rows)
 
 
 def _dense(value: Any) -> Any:
-    return value if isinstance(value, np.ndarray | jax.Array) else np.asarray(value.todense())
+    if not is_sparse(value):
+        return value
+    return value.todense() if is_traced(value) else as_scipy(value).toarray()
 
 
-def scalar(value: Any, name: str, dtype: Any) -> Any:
-    """One number of type `dtype`, which stays on the host unless it is traced."""
-    value = numeric(value, name)
-    if value.shape:
-        raise ValueError(
-            f"{name} must be one number, but has shape {value.shape}; use vmap for many"
-        )
-    return value.astype(dtype) if is_traced(value) else np.asarray(value, dtype)
+def as_solver(solver: Any) -> optax.GradientTransformation | None:
+    """Anything with optax's `init` and `update`, in a form that is equal from call to call."""
+    if solver is None or isinstance(solver, optax.GradientTransformation):
+        return solver
+    init, update = (getattr(solver, name, None) for name in ("init", "update"))
+    if isinstance(solver, type) or not (callable(init) and callable(update)):
+        raise TypeError(f"solver must be an optax optimiser such as optax.lbfgs(), got {solver!r}")
+    if any(p.kind is p.VAR_KEYWORD for p in inspect.signature(update).parameters.values()):
+        return optax.GradientTransformationExtraArgs(init, update)
+    return optax.GradientTransformation(init, update)
 
 
 def describe_bad_values(task: Task) -> str | None:
-    """Names the first bad value in a task that is not traced."""
-    for name, value in (("ridge", task.ridge), ("scale", task.scale)):
-        if value is not None and not 0 < value < np.inf:
-            zero = " or 0" if name == "ridge" else ""
-            return f"{name} must be positive{zero} and finite, got {value}"
+    """Names the first bad value in the data of a task that is not traced."""
     b = np.asarray(task.b).reshape(len(task.b), -1)
     counted = np.ones_like(b, bool)
     if task.weights is not None:
@@ -110,6 +150,11 @@ def describe_bad_values(task: Task) -> str | None:
     advice = "remove such rows or give them weight 0"
     if len(bad := np.argwhere(counted & ~np.isfinite(b))):
         return f"b holds NaN or infinity, first in row {bad[0, 0]}; {advice}"
-    if len(bad := np.argwhere(counted.any(1) & ~np.asarray(task.design().finite_rows()))):
+    if len(bad := np.argwhere(counted.any(1) & ~np.asarray(_finite_rows(task)))):
         return f"A holds NaN or infinity, first in row {bad[0, 0]}; {advice}"
     return None
+
+
+@jax.jit
+def _finite_rows(task: Task) -> jax.Array:
+    return task.replace(weights=None).design().finite_rows()

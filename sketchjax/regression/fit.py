@@ -5,8 +5,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from sketchjax.inputs import as_matrix, column_names, compute_dtype, numeric
+from sketchjax.boundary import public
+from sketchjax.inputs import (
+    as_one_row,
+    check_column_names,
+    check_matrix,
+    compute_dtype,
+    first_row,
+    numeric,
+)
 from sketchjax.losses import Loss
+from sketchjax.padding import row_by_row
 from sketchjax.precision import host_precision
 from sketchjax.status import HasStatus
 from sketchjax.tracing import is_traced, pytree, static
@@ -45,36 +54,27 @@ class Fit(HasStatus):
     names: tuple[str, ...] | None = static()
     refined: bool = static()
 
+    @public
     def predict(self, A: Any) -> jax.Array:
         """A @ coef + intercept for new rows, or for one row. A batch of fits needs `vmap`."""
         self.check_columns(A)
         A = numeric(A, "A")
-        if len(A.shape) == 1 and A.shape[0] == len(self.coef):
-            return self.predict(A[None])[0]
+        if A.shape == self.coef.shape[:1]:
+            return first_row(self.predict(as_one_row(A)))
+        check_matrix(A, "A")
+        if A.shape[1] != len(self.coef):
+            raise ValueError(f"A has {A.shape[1]} columns, but the fit has {len(self.coef)}")
         with host_precision(A, self.coef) as to_caller:
-            matrix = as_matrix(A, dtype=compute_dtype(A, self.coef))
-            if matrix.shape[1] != len(self.coef):
-                raise ValueError(
-                    f"A has {matrix.shape[1]} columns, but the fit has {len(self.coef)}"
-                )
-            return to_caller(_predict(matrix, self.coef, self.intercept))
+            dtype = compute_dtype(A, self.coef)
+            return to_caller(row_by_row(_predict, A, dtype, self.coef, self.intercept))
 
     def check_columns(self, A: Any) -> None:
         """Raise unless this is one fit, and a frame or a labelled row has the fit's columns."""
         if self.coef.ndim != 1 + self.target_axes:
             raise ValueError("this Fit holds a batch of fits; use it under jax.vmap")
-        names = column_names(A) or self._row_labels(A)
-        if names is not None and self.names is not None and names != self.names:
-            raise ValueError(f"A has the columns {names}, but the fit was made on {self.names}")
+        check_column_names(A, self.names)
 
-    def _row_labels(self, row: Any) -> tuple[str, ...] | None:
-        """The index of a pandas Series, unless it only numbers the entries."""
-        index = getattr(row, "index", None)
-        if not hasattr(index, "dtype") or self.names is None or len(row) != len(self.names):
-            return None
-        labels = tuple(map(str, row.index))
-        return None if row.index.dtype.kind in "iu" and set(labels) != set(self.names) else labels
-
+    @public
     def __repr__(self) -> str:
         if is_traced(self) or not hasattr(self.coef, "shape"):
             return f"Fit({self.loss!r}, coef={self.coef})"

@@ -1,15 +1,23 @@
 """`summarize`."""
 
 import functools
-import warnings
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sketchjax.inputs import compute_dtype, numeric
+from sketchjax.boundary import public
+from sketchjax.inputs import (
+    check_entry_order,
+    check_row_order,
+    compute_dtype,
+    missing_objects,
+    numeric,
+)
 from sketchjax.linalg.sharding import with_automatic_axes
+from sketchjax.options import as_flag
+from sketchjax.padding import padded, padded_length
 from sketchjax.precision import host_precision
 from sketchjax.regression.arguments import (
     MAX_FACTOR_WIDTH,
@@ -23,9 +31,12 @@ from sketchjax.regression.search import Start
 from sketchjax.regression.summary import Summary
 from sketchjax.regression.task import Task
 from sketchjax.status import report
-from sketchjax.tracing import is_traced
+from sketchjax.tracing import is_traced, warn
+
+_FEWEST_CLUSTERS = 256
 
 
+@public
 def summarize(
     fit: Fit,
     A: Any,
@@ -34,6 +45,7 @@ def summarize(
     weights: Any = None,
     kind: str = "sandwich",
     clusters: Any = None,
+    throw: bool = True,
 ) -> Summary:
     """Standard errors and intervals for `fit`, from the data that it was made on.
 
@@ -46,27 +58,35 @@ def summarize(
         kind: "sandwich" (HC1) allows the noise to differ from row to row. "iid" is Huber's H1,
             the default of statsmodels' RLM.
         clusters: One label for each row. The sandwich then allows any dependence within a cluster.
+        throw: Whether bad values raise outside transformations. Otherwise the errors are NaN.
     """
     check_request(fit, kind, clusters is not None)
     fit.check_columns(A)
     if fit.has_weights and weights is None:
         raise ValueError("the fit was made with weights; pass the same weights to summarize")
+    throw = as_flag(throw, "throw")
+    check_row_order({"A": A, "b": b, "weights": weights, "clusters": clusters})
+    check_entry_order({"b": b, "weights": weights})
     A, b = numeric(A, "A"), numeric(b, "b")
     deciding = deciding_arrays(A, b)
     with host_precision(*deciding) as to_caller:
         dtype = compute_dtype(*deciding)
-        task = make_task(A, b, fit.loss, weights, fit.has_intercept, fit.ridge, None, dtype)
+        task = make_task(
+            A, b, fit.loss, weights, fit.has_intercept, fit.ridge, None, dtype, pad=True
+        )
         if fit.coef.shape != (shape := (task.matrix.shape[1], *task.b.shape[1:])):
             raise ValueError(
                 f"A and b call for coefficients of shape {shape}, not {fit.coef.shape}"
             )
-        labels, count = (None, 0) if clusters is None else _numbered(clusters, len(task.b))
+        labels, count = (
+            (None, 0) if clusters is None else _numbered(clusters, A.shape[0], len(task.b))
+        )
         fitted = Start(*(_as_type(value, dtype) for value in (fit.coef, fit.intercept, fit.scale)))
         errors, status = _errors(task, fitted, labels, count, kind)
         if not is_traced((status, fit.scale)):
             # A problem that the fit has flagged already keeps its NaN results.
             status = np.asarray(status) * np.isfinite(np.asarray(fit.scale))
-        report(status, "summarize", throw=True, explain=lambda: describe_bad_values(task))
+        report(status, "summarize", throw=throw, explain=lambda: describe_bad_values(task))
         fields: tuple[Any, ...] = (fit, *to_caller(errors), "cluster-robust" if count else kind)
         return Summary(*fields)
 
@@ -86,8 +106,7 @@ def check_request(fit: Fit, kind: str, clustered: bool) -> None:
     if len(fit.coef) > MAX_FACTOR_WIDTH:
         raise ValueError(f"summarize takes at most {MAX_FACTOR_WIDTH} columns, got {len(fit.coef)}")
     if not fit.refined:
-        message = "these errors leave out the sketch's own; fit with refine=True for inference"
-        warnings.warn(message, stacklevel=3)
+        warn("these errors leave out the sketch's own; fit with refine=True for inference")
 
 
 def cluster_labels(clusters: Any, rows: int, name: str = "clusters") -> Any:
@@ -100,21 +119,25 @@ def cluster_labels(clusters: Any, rows: int, name: str = "clusters") -> Any:
     if hasattr(clusters, "isna"):
         missing = clusters.isna().any()
     else:
-        missing = (labels != labels).any() or (labels.dtype == object and None in labels)
+        masked = isinstance(clusters, np.ma.MaskedArray) and np.ma.is_masked(clusters)
+        absent = labels.dtype == object and missing_objects(labels).any()
+        missing = masked or absent or (labels != labels).any()
     if missing:
         raise ValueError(f"{name} has missing labels")
     return labels
 
 
-def _numbered(clusters: Any, rows: int) -> tuple[Any, int]:
-    """Each row's cluster as a number, and a bound on those numbers."""
+def _numbered(clusters: Any, rows: int, length: int) -> tuple[Any, int]:
+    """Each row's cluster as a number, padded to `length`, and a bound on those numbers."""
     clusters = cluster_labels(clusters, rows)
     if is_traced(clusters):
         return jnp.unique(clusters, return_inverse=True, size=rows)[1], rows
     labels, numbers = np.unique(clusters, return_inverse=True)
     if len(labels) < 2:
         raise ValueError("clusters must have at least two distinct labels")
-    return numbers.astype(np.int32), len(labels)
+    # Empty clusters count for nothing, so many counts can share a program.
+    bound = padded_length(len(labels), 0, _FEWEST_CLUSTERS)
+    return padded(numbers, (length,), np.int32), bound
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))

@@ -9,6 +9,7 @@ import scipy.special
 from jax import lax
 from jax.scipy.special import betainc, ndtri
 
+from sketchjax.boundary import public
 from sketchjax.precision import host_precision
 from sketchjax.regression.fit import Fit
 from sketchjax.tracing import is_traced, pytree, static
@@ -38,10 +39,12 @@ class Summary:
     dof: jax.Array
     kind: str = static()
 
+    @public
     def conf_int(self, level: float = 0.95) -> jax.Array:
         """The (d, 2) lower and upper confidence limits of `coef`."""
         return self._interval(self.fit.coef, self.stderr, level)
 
+    @public
     def intercept_conf_int(self, level: float = 0.95) -> jax.Array:
         """The lower and upper confidence limits of the intercept."""
         return self._interval(self.fit.intercept, self.intercept_stderr, level)
@@ -53,13 +56,18 @@ class Summary:
         with host_precision(stderr) as to_caller:
             return to_caller(_limits(value, stderr, level, self.dof, -1 - self.fit.target_axes))
 
+    @public
     def __repr__(self) -> str:
         fit = self.fit
         if is_traced(self) or np.ndim(fit.coef) != 1 + fit.target_axes:
             return f"Summary({self.kind} errors, stderr={self.stderr})"
         names = list(fit.names or (f"x{j}" for j in range(len(fit.coef))))
         parts = [(fit.coef, fit.intercept), (self.stderr, self.intercept_stderr)]
-        parts += zip(self.conf_int().swapaxes(0, 1), self.intercept_conf_int(), strict=True)
+        parts += zip(
+            np.asarray(self.conf_int()).swapaxes(0, 1),
+            np.asarray(self.intercept_conf_int()),
+            strict=True,
+        )
         columns = np.array(
             [np.concatenate([np.asarray(first)[None], rest]) for rest, first in parts]
         )

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sketchjax.boundary import public
 from sketchjax.inputs import as_key, as_size, compute_dtype, numeric
 from sketchjax.linalg.blocking import is_sharded
 from sketchjax.linalg.dense import Dense
@@ -25,12 +26,15 @@ Operand = jax.Array | Sparse
 def checked_pytree(cls: type[T]) -> type[T]:
     """A frozen dataclass and pytree whose checks run when it is built, not when JAX rebuilds it.
 
-    Python numbers are part of the structure. Every other field is a child.
+    The fields that it was built with as Python numbers are part of the structure. Every other field
+    is a child, whatever a tree map later puts there.
     """
 
     def flatten(self: Any) -> tuple[list[Any], Any]:
         fields = vars(self)
-        fixed = fields.get("_fixed") or tuple(k for k in names if type(fields[k]) in (int, float))
+        fixed = fields.get("_fixed")
+        if fixed is None:
+            fixed = tuple(k for k in names if type(fields[k]) in (int, float))
         children = [(jax.tree_util.GetAttrKey(k), fields[k]) for k in names if k not in fixed]
         return children, tuple((k, fields[k]) for k in fixed)
 
@@ -66,6 +70,7 @@ class Sketch:
         raise NotImplementedError
 
     @property
+    @public
     def weights(self) -> jax.Array:
         """The (m,) weights of the sketched problem, min Σ weights·M(S @ r)."""
         return jnp.ones(self.shape[0])
@@ -79,10 +84,12 @@ class Sketch:
         """diag(√weights)·S, which has weights of one. It is equivalent for least squares only."""
         return Scaled(self) if self.weighted else self
 
+    @public
     def todense(self, dtype: Any = float) -> jax.Array:
         """The m×n matrix itself."""
         return _todense(self, jax.dtypes.canonicalize_dtype(dtype))
 
+    @public
     def apply(self, block: Any, start: Any = 0) -> jax.Array:
         """The part of `S @ A` that `block = A[start : start + len(block)]` gives.
 
@@ -103,12 +110,14 @@ class Sketch:
             raise ValueError(f"block covers rows {rows}, but the sketch has n = {n}")
         return self._multiply(operand, start)
 
+    @public
     def __matmul__(self, other: Any) -> Any:
         if isinstance(other, Sketch):
             return Composed(self, other)
         _refuse_sketch(other)
         return self._multiply(self._operand(other, "A", 1, 0), None)
 
+    @public
     def __rmatmul__(self, other: Any) -> jax.Array:
         return _call(_backward, self, self._operand(other, "Y", 0, -1), flip=True)
 
@@ -168,11 +177,9 @@ def _as_operand(value: Any, name: str) -> Operand | np.ndarray:
 
 
 def _call(product: Any, sketch: Sketch, operand: Any, *args: Any, flip: bool = False) -> jax.Array:
-    if isinstance(operand, Sparse):
-        return product(sketch, operand, *args, flip=flip)
-    result = product(sketch, on_device(operand, compute_dtype(operand)), *args, flip=flip)
-    # JAX may read a NumPy buffer in place, and the caller is free to refill it.
-    return jax.block_until_ready(result) if isinstance(operand, np.ndarray) else result
+    if not isinstance(operand, Sparse):
+        operand = on_device(operand, compute_dtype(operand))
+    return product(sketch, operand, *args, flip=flip)
 
 
 @functools.partial(jax.jit, static_argnames="flip")
@@ -242,6 +249,7 @@ class Oblivious(Sketch):
     m: int
     n: int
 
+    @public
     def __post_init__(self) -> None:
         vars(self).update(key=as_key(self.key), m=as_size(self.m, "m"), n=as_size(self.n, "n"))
         if self.m > 2**30:
@@ -270,14 +278,17 @@ class Transposed:
     def shape(self) -> tuple[int, int]:
         return self.T.shape[::-1]
 
+    @public
     def todense(self, dtype: Any = float) -> jax.Array:
         """The n×m matrix itself."""
         return self.T.todense(dtype).T
 
+    @public
     def __matmul__(self, other: Any) -> jax.Array:
         _refuse_sketch(other)
         return _call(_backward, self.T, self.T._operand(other, "Y", 0, 0))
 
+    @public
     def __rmatmul__(self, other: Any) -> jax.Array:
         return _call(_forward, self.T, self.T._operand(other, "A", 1, -1), None, flip=True)
 

@@ -10,6 +10,7 @@ import numpy as np
 import scipy.linalg
 from jax import lax
 
+from sketchjax.boundary import public
 from sketchjax.inputs import compute_dtype, numeric
 from sketchjax.linalg.blocking import block_length, hadamard_radix, has_cache_blocks, is_sharded
 from sketchjax.linalg.dense import dot
@@ -20,6 +21,7 @@ from sketchjax.linalg.sharding import with_automatic_axes
 from sketchjax.linalg.transfer import on_device
 
 
+@public
 def fwht(x: Any, axis: int = -1) -> jax.Array:
     """The orthonormal Walsh-Hadamard transform along `axis`, in Sylvester order.
 
@@ -38,8 +40,7 @@ def fwht(x: Any, axis: int = -1) -> jax.Array:
         raise ValueError(
             f"fwht needs a length that is a power of two, but axis {axis} has {length}"
         )
-    result = _fwht(on_device(x, compute_dtype(x)), axis)
-    return jax.block_until_ready(result) if isinstance(x, np.ndarray) else result
+    return _fwht(on_device(x, compute_dtype(x)), axis)
 
 
 @functools.partial(jax.jit, static_argnums=1)

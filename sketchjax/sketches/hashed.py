@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from sketchjax.boundary import public
 from sketchjax.inputs import as_size, compute_dtype
 from sketchjax.linalg.blocking import (
     block_length,
@@ -109,7 +110,7 @@ class Hashed(Oblivious):
         edges = np.r_[:row, count - 1]
         parts = view, operand[row:-1, :column], operand[edges]
         placed = (on_device(part, operand.dtype) for part in parts)
-        return jax.block_until_ready(_apply_parts(self, *placed, edges, start))
+        return _apply_parts(self, *placed, edges, start)
 
 
 def sketch_of_blocks(
@@ -270,6 +271,7 @@ class MSketch(Hashed):
         return edges, rates / rates.sum()
 
     @property
+    @public
     def weights(self) -> jax.Array:
         edges, shares = self._levels()
         return jnp.asarray(np.repeat(1 / shares, np.diff(edges)))

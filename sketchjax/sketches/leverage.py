@@ -11,17 +11,19 @@ import jax.numpy as jnp
 import jax.scipy.linalg
 from jax import lax
 
+from sketchjax.boundary import public
 from sketchjax.inputs import Matrix, as_key, as_matrix, compute_dtype, numeric
 from sketchjax.linalg.dense import Dense, dot, transposed_dot
 from sketchjax.linalg.sharding import with_automatic_axes
 from sketchjax.linalg.whitening import raw_design, whiten
+from sketchjax.options import as_flag
 from sketchjax.precision import host_precision
 from sketchjax.sketches.base import checked_pytree
 from sketchjax.sketches.hashed import Hashed
 from sketchjax.sketches.hashing import below, seed_at, seed_of
 from sketchjax.sketches.noise import probes
 from sketchjax.sketches.rows import Rows
-from sketchjax.tracing import is_traced, standard_promotion, when
+from sketchjax.tracing import is_eager, is_traced, standard_promotion, when
 
 T = TypeVar("T")
 
@@ -34,7 +36,7 @@ _RIDGE = 100
 _ROUNDS_FOR_TRACED_P = 24
 
 
-def leverage_scores(key: jax.Array, A: Any) -> jax.Array:
+def leverage_scores(key: jax.Array, A: Any, *, throw: bool = True) -> jax.Array:
     """The (n,) diagonal of the projection onto A's columns. It sums to the rank.
 
     The scores are exact to rounding, so the key does not change them. They take two passes over A,
@@ -45,31 +47,32 @@ def leverage_scores(key: jax.Array, A: Any) -> jax.Array:
     >>> leverage_scores(jax.random.key(0), [[1.0, 0.0], [1.0, 0.0], [0.0, 5.0]]).round(3).tolist()
     [0.5, 0.5, 1.0]
     """
-    return lewis_weights(key, A, 2.0)
+    return lewis_weights(key, A, 2.0, throw=throw)
 
 
-def lewis_weights(key: jax.Array, A: Any, p: Any = 1.0) -> jax.Array:
+@public
+def lewis_weights(key: jax.Array, A: Any, p: Any = 1.0, *, throw: bool = True) -> jax.Array:
     """The (n,) ℓp Lewis weights w: the leverage scores of diag(w)^(1/2 − 1/p)·A, for 0 < p < 4.
 
     They sum to the rank. Cohen and Peng's iteration finds them to about three digits, in rounds
     that each cost as much as `leverage_scores`: 12 for p = 1, and more towards 0 and 4. A traced p
-    gets 24 rounds.
+    gets 24 rounds. Bad values raise, or give NaN inside transformations and with `throw=False`.
     """
     as_key(key)
-    with scorable(A) as (matrix, finish):
+    with scorable(A, throw=throw) as (matrix, finish):
         return finish(_lewis_weights(matrix, p, lewis_rounds(p, 3e-4)), "A")
 
 
 @contextlib.contextmanager
-def scorable(A: Any, *others: Any) -> Iterator[tuple[Matrix, Callable[[T, str], T]]]:
+def scorable(A: Any, *others: Any, throw: bool) -> Iterator[tuple[Matrix, Callable[[T, str], T]]]:
     """A as a matrix in the precision that it and `others` call for, and how to finish a result.
 
-    Bad values turn a result to NaN. Outside transformations, finishing then raises.
+    Bad values turn a result to NaN. Outside transformations, finishing then raises if `throw`.
     """
     A = numeric(A.todense() if isinstance(A, Dense) else A, "A")
 
     def finish(result: T, inputs: str) -> T:
-        if not is_traced(result) and not _all_finite(result):
+        if as_flag(throw, "throw") and is_eager() and not _all_finite(result):
             raise ValueError(f"found NaN or infinity in {inputs}")
         return to_caller(result)
 

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sketchjax.inputs import as_key, as_size, compute_dtype
+from sketchjax.boundary import public
+from sketchjax.inputs import as_key, as_size, compute_dtype, numeric
 from sketchjax.linalg.sharding import running_total
 from sketchjax.linalg.sparse import Sparse
-from sketchjax.linalg.transfer import on_device
+from sketchjax.linalg.transfer import on_device, private_copy
 from sketchjax.sketches.base import Sketch, checked_pytree
 from sketchjax.sketches.hashing import below, counter, random_bits, seed_of
 from sketchjax.tracing import is_traced
@@ -33,16 +34,20 @@ class RowSample(Sketch):
     weighted = True
     signed = False
 
+    @public
     def __post_init__(self) -> None:
-        indices, weights = jnp.asarray(self.indices), jnp.asarray(self.row_weights)
-        vars(self).update(indices=indices, row_weights=weights, n=as_size(self.n, "n"))
+        indices, weights = numeric(self.indices, "indices"), numeric(self.row_weights, "weights")
+        n = as_size(self.n, "n")
         if indices.ndim != 1 or weights.shape != indices.shape:
             shapes = f"{indices.shape} and {weights.shape}"
             raise ValueError(f"indices and weights must be vectors of one length, got {shapes}")
-        if not is_traced(indices) and not np.all(
-            ((rows := np.asarray(indices)) >= 0) & (rows < self.n)
-        ):
-            raise ValueError(f"indices must lie from 0 to n − 1 = {self.n - 1}")
+        if not is_traced(indices) and not np.all(((rows := np.asarray(indices)) >= 0) & (rows < n)):
+            raise ValueError(f"indices must lie from 0 to n − 1 = {n - 1}")
+        indices, weights = (
+            v if isinstance(v, jax.Array) else jax.device_put(private_copy(v))
+            for v in (indices, weights)
+        )
+        vars(self).update(indices=indices, row_weights=weights, n=n)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -72,6 +77,7 @@ class RowSample(Sketch):
         return self._within(block.take, block.shape[0], start)
 
 
+@public
 def uniform_sample(key: jax.Array, m: int, n: int) -> RowSample:
     """m of n rows, each equally likely, with weights n/m.
 

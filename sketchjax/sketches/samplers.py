@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sketchjax.inputs import Matrix, as_key, as_size, numeric
+from sketchjax.boundary import public
+from sketchjax.inputs import Matrix, as_key, as_size, check_row_order, numeric
 from sketchjax.linalg.dense import Dense, dot, transposed_dot
 from sketchjax.linalg.programs import jit_on_any_mesh
 from sketchjax.linalg.transfer import on_device
 from sketchjax.losses import L2, Loss
+from sketchjax.options import as_flag, require_loss
 from sketchjax.sketches.leverage import (
     PROBES,
     estimated_leverage,
@@ -21,32 +23,35 @@ from sketchjax.sketches.leverage import (
 from sketchjax.sketches.noise import probes
 from sketchjax.sketches.row_sample import RowSample, draw
 from sketchjax.sketches.rows import Rows
-from sketchjax.tracing import is_traced
+from sketchjax.tracing import is_eager
 
 # Every row keeps some chance, or the cost of rows with score 0 would be left out.
 _UNIFORM_SHARE = 1 / 32
 
 
-def leverage_sample(key: jax.Array, m: int, A: Any) -> RowSample:
+def leverage_sample(key: jax.Array, m: int, A: Any, *, throw: bool = True) -> RowSample:
     """m rows in proportion to A's estimated leverage scores, in two passes over A.
 
     With m of order d·log(d)/ε², `S.scaled()` is a subspace embedding. A 32nd of the draws is
-    uniform.
+    uniform. In every sampler, bad values raise, or give NaN weights inside transformations and with
+    `throw=False`.
     """
-    return lewis_sample(key, m, A, 2.0)
+    return lewis_sample(key, m, A, 2.0, throw=throw)
 
 
-def lewis_sample(key: jax.Array, m: int, A: Any, p: Any = 1.0) -> RowSample:
+@public
+def lewis_sample(key: jax.Array, m: int, A: Any, p: Any = 1.0, *, throw: bool = True) -> RowSample:
     """m rows in proportion to A's estimated ℓp Lewis weights, for 0 < p < 4.
 
     For p ≤ 2 and m of order d·log(d)/ε², Σ weights·|S @ A @ x|ᵖ is within 1 ± ε of Σ |A @ x|ᵖ for
     all x (Cohen and Peng). It takes eight passes over A for p = 1. A 32nd of the draws is uniform.
     """
     rounds = lewis_rounds(p, 0.13)
-    with scorable(A) as (matrix, finish):
+    with scorable(A, throw=throw) as (matrix, finish):
         return finish(_lewis_sample(as_key(key), as_size(m, "m"), matrix, p, rounds), "A")
 
 
+@public
 def sensitivity_sample(
     key: jax.Array,
     m: int,
@@ -56,6 +61,7 @@ def sensitivity_sample(
     *,
     weights: Any = None,
     intercept: bool = False,
+    throw: bool = True,
 ) -> RowSample:
     """m rows whose weighted cost stands for Σ weights·M(b − A @ x − intercept), for every x.
 
@@ -70,9 +76,10 @@ def sensitivity_sample(
     cost falls like d/m. `b` is (n,) or (n, t), and `weights` (n,). The returned weights include
     them, and rows of weight 0 are never drawn, even if they hold NaN.
     """
-    _require_loss(loss)
+    require_loss(loss)
+    check_row_order({"A": A, "b": b, "weights": weights})
     b = numeric(b, "b")
-    with scorable(A, b) as (matrix, finish):
+    with scorable(A, b, throw=throw) as (matrix, finish):
         count = matrix.shape[0]
         if b.ndim not in (1, 2) or b.shape[0] != count:
             raise ValueError(f"b must have shape ({count},) or ({count}, t) like A, got {b.shape}")
@@ -80,33 +87,36 @@ def sensitivity_sample(
             weights = on_device(numeric(weights, "weights"), matrix.dtype)
             if weights.shape != (count,):
                 raise ValueError(f"weights must have shape ({count},) like A, got {weights.shape}")
-            if not is_traced(weights) and not ((weights >= 0).all() & (weights > 0).any()):
+            if throw and is_eager() and not _usable(weights):
                 raise ValueError("weights must be finite and not negative, and not all zero")
         data = matrix, on_device(b, matrix.dtype), weights
-        options = not isinstance(loss, L2), bool(intercept)
+        options = not isinstance(loss, L2), as_flag(intercept, "intercept")
         sample = _sensitivity_sample(as_key(key), as_size(m, "m"), *data, *options)
         return finish(sample, "A, b or weights")
 
 
-def residual_sample(key: jax.Array, m: int, A: Any, basis: Any, loss: Loss) -> RowSample:
+@public
+def residual_sample(
+    key: jax.Array, m: int, A: Any, basis: Any, loss: Loss, *, throw: bool = True
+) -> RowSample:
     """m rows in proportion to M(distance from the row to the span of `basis`), in one pass.
 
     `basis` is d×k, and need not be orthonormal or of full rank. For d > 16 the distances are
     estimated by random projection. A 32nd of the draws is uniform, and all are if every row lies
     in the span.
     """
-    _require_loss(loss)
+    require_loss(loss)
     basis = numeric(basis, "basis")
-    with scorable(A) as (matrix, finish):
+    with scorable(A, throw=throw) as (matrix, finish):
         if basis.ndim != 2 or basis.shape[0] != matrix.shape[1]:
             raise ValueError(f"basis must have shape ({matrix.shape[1]}, k), got {basis.shape}")
         data = matrix, on_device(basis, matrix.dtype), loss
         return finish(_residual_sample(as_key(key), as_size(m, "m"), *data), "A, basis or the loss")
 
 
-def _require_loss(loss: Any) -> None:
-    if not isinstance(loss, Loss):
-        raise TypeError(f"loss must be a Loss, such as Huber(); got {loss!r}")
+@jax.jit
+def _usable(weights: jax.Array) -> jax.Array:
+    return (weights >= 0).all() & (weights > 0).any()
 
 
 def _shares(scores: jax.Array) -> jax.Array:

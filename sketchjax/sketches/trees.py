@@ -7,36 +7,63 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.dtypes import float0
 
+from sketchjax.boundary import public
 from sketchjax.inputs import as_key, as_size, compute_dtype, numeric
+from sketchjax.linalg.transfer import for_jit, on_device
 from sketchjax.sketches.hashed import CountSketch
 from sketchjax.sketches.hashing import as_sign, counter
 
 _WINDOW = 2**32
 
 
+@public
 def tree_sketch(key: jax.Array, tree: Any, m: int) -> jax.Array:
     """An (m,) CountSketch of all the numbers in `tree`, computed leaf by leaf.
 
     It equals `CountSketch(key, m, n) @ v` for the n ≤ 2³² numbers v of the leaves in order, but v
-    is never formed. It is linear, so sketches with one key add up across devices.
+    is never formed. It is linear, so sketches with one key add up across devices. The
+    float0 gradient of an integer leaf counts as zeros.
     """
-    leaves = [numeric(leaf, "a leaf of tree") for leaf in jax.tree.leaves(tree)]
+    leaves = [_as_numbers(leaf) for leaf in jax.tree.leaves(tree)]
+    dtype = compute_dtype(*leaves)
+    leaves = [leaf if isinstance(leaf, jax.Array) else for_jit(leaf, dtype) for leaf in leaves]
     return _sketch_leaves(as_key(key), leaves, as_size(m, "m"))
 
 
+@public
 def tree_unsketch(key: jax.Array, sketched: Any, like: Any) -> Any:
     """The transpose of `tree_sketch`: an unbiased estimate of the tree, shaped as `like`.
 
     The estimate of each number has a variance of at most ‖tree‖²/m. Only the shapes and dtypes of
-    `like` are used; integer leaves come back as floats.
+    `like` are used; integer leaves come back as floats, and float0 leaves as float0.
     """
     sketched = numeric(sketched, "sketched")
     if len(sketched.shape) != 1:
         raise ValueError(f"sketched must have shape (m,), got {sketched.shape}")
     leaves, structure = jax.tree.flatten(like)
-    kinds = tuple((jnp.shape(leaf), jnp.result_type(leaf)) for leaf in leaves)
-    return jax.tree.unflatten(structure, _unsketch_leaves(as_key(key), sketched, kinds))
+    kinds = tuple((np.shape(leaf), _dtype_of(leaf)) for leaf in leaves)
+    sketched = on_device(sketched, compute_dtype(sketched))
+    estimates = [
+        np.zeros(shape, dtype) if dtype == float0 else leaf
+        for leaf, (shape, dtype) in zip(
+            _unsketch_leaves(as_key(key), sketched, kinds), kinds, strict=True
+        )
+    ]
+    return jax.tree.unflatten(structure, estimates)
+
+
+def _as_numbers(leaf: Any) -> Any:
+    if getattr(leaf, "dtype", None) == float0:
+        return np.zeros(leaf.shape, bool)
+    return numeric(leaf, "a leaf of tree")
+
+
+def _dtype_of(leaf: Any) -> np.dtype:
+    dtype = leaf.dtype if hasattr(leaf, "dtype") else np.asarray(leaf).dtype
+    return dtype if dtype == float0 else jax.dtypes.canonicalize_dtype(dtype)
 
 
 def _placed(key: jax.Array, m: int, sizes: list[int]) -> Iterator[tuple[CountSketch, jax.Array]]:
@@ -61,7 +88,6 @@ def _sketch_leaves(key: jax.Array, leaves: list[jax.Array], m: int) -> jax.Array
 
 @functools.partial(jax.jit, static_argnums=2)
 def _unsketch_leaves(key: jax.Array, sketched: jax.Array, kinds: Any) -> list[jax.Array]:
-    sketched = sketched.astype(compute_dtype(sketched))
     places = _placed(key, len(sketched), [math.prod(shape) for shape, _ in kinds])
     leaves = []
     for (shape, dtype), (sketch, positions) in zip(kinds, places, strict=True):

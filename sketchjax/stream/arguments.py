@@ -14,9 +14,10 @@ from sketchjax.stream.rows import DOUBLE
 from sketchjax.stream.source import Source
 
 
-def make_model(loss: Any, intercept: Any, ridge: Any, scale: Any) -> Task:
+def make_model(loss: Any, intercept: Any, ridge: Any, scale: Any, throw: bool = False) -> Task:
     """The checked options, as a task on one placeholder row."""
-    return make_task(np.zeros((1, 1)), np.zeros(1), loss, None, intercept, ridge, scale, DOUBLE)
+    A, b = np.zeros((1, 1)), np.zeros(1)
+    return make_task(A, b, loss, None, intercept, ridge, scale, DOUBLE, throw=throw)
 
 
 def as_in_memory(source: Source, pilot: Pilot) -> tuple[Any, Any, Any]:

@@ -7,6 +7,8 @@ import jax
 import numpy as np
 
 from sketchjax import regression
+from sketchjax.boundary import public
+from sketchjax.options import as_flag
 from sketchjax.regression.covariance import Errors
 from sketchjax.regression.fit import Fit
 from sketchjax.regression.inference import check_request
@@ -20,6 +22,7 @@ from sketchjax.stream.source import Source
 from sketchjax.stream.sums import stacked
 
 
+@public
 def summarize(
     fit: Fit,
     blocks: Any,
@@ -28,6 +31,7 @@ def summarize(
     clusters: Any = None,
     refine: bool = True,
     sketch_size: int | None = None,
+    throw: bool = True,
 ) -> Summary:
     """`sketchjax.summarize` for rows that arrive in blocks.
 
@@ -41,15 +45,17 @@ def summarize(
             iterator. Memory then grows with the number of clusters.
         refine: False reads the blocks once, and estimates the errors from a sample of the rows.
         sketch_size: The rows of that sample.
+        throw: Whether bad values raise. Otherwise their targets' errors are NaN.
     """
     check_request(fit, kind, clusters is not None)
     fit.check_columns(None)
+    refine, throw = as_flag(refine, "refine"), as_flag(throw, "throw")
     if clusters is not None and (not refine or hasattr(clusters, "shape")):
         raise ValueError("clusters needs refine=True, and one array of labels for each block")
     # Bad values that the fit has flagged already leave their targets' errors NaN.
     targets = np.flatnonzero(np.isfinite(np.ravel(fit.scale))).tolist()
-    throw = len(targets) == np.size(fit.scale)
-    source = Source(blocks, "stream.summarize", labelled=True, once=not refine, throw=throw)
+    at_once = throw and len(targets) == np.size(fit.scale)
+    source = Source(blocks, "stream.summarize", labelled=True, once=not refine, throw=at_once)
     with jax.enable_x64(True):
         model = make_model(fit.loss, fit.has_intercept, fit.ridge, None)
         source.open()
@@ -58,16 +64,19 @@ def summarize(
         pilot = first_pass(generator(jax.random.key(0)), source, model.intercept, size)
         if fit.has_weights and not source.weighted:
             raise ValueError("the fit was made with weights; give the blocks the same weights")
-        if source.faults[targets].any() or not pilot.total[targets].all():
+        sound = [j for j in targets if not source.faults[j] and pilot.total[j]]
+        if throw and sound != targets:
             raise ValueError("the blocks have bad values or no weight where the fit had none")
-        if targets and pilot.frame is None and clusters is None:
+        # The kept rows do not show a bad value that was skipped.
+        in_memory = sound and sound == targets and pilot.frame is None and clusters is None
+        if in_memory:
             A, b, weights = as_in_memory(source, pilot)
             plain = dataclasses.replace(fit, has_weights=False, refined=True)
             summary = regression.summarize(plain, A, b, weights=weights, kind=kind)
             errors = Errors(*(getattr(summary, name) for name in Errors._fields))
         else:
             chunks = source.chunks if refine else lambda _: regroup([pilot.rows], source.length)
-            found = standard_errors(fit, model, source, pilot, targets, chunks, kind, clusters)
+            found = standard_errors(fit, model, source, pilot, sound, chunks, kind, clusters)
             each = [found.get(j) or _failed(source.width) for j in range(len(pilot.total))]
             errors = stacked(each, -1) if source.target_shape else each[0]
     fields: tuple[Any, ...] = (

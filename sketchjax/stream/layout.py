@@ -6,9 +6,15 @@ import jax
 import numpy as np
 import scipy.sparse
 
-from sketchjax.inputs import column_names, compute_dtype, numeric
+from sketchjax.inputs import (
+    check_entry_order,
+    check_row_order,
+    column_names,
+    compute_dtype,
+    numeric,
+)
 from sketchjax.linalg.blocking import block_length
-from sketchjax.linalg.sparse_input import as_sparse, is_sparse
+from sketchjax.linalg.sparse_input import as_scipy, is_sparse
 from sketchjax.precision import host_precision
 from sketchjax.regression.arguments import deciding_arrays
 from sketchjax.status import Status
@@ -43,6 +49,10 @@ class Layout:
                 f"{where} must be a tuple (A, b) or (A, b, weights), got {type(block).__name__}; "
                 "for a single block, pass [(A, b)]"
             )
+        if self.passes == 1:
+            parts = dict(zip(("A", "b", "weights"), block, strict=False))
+            check_row_order(parts, f" in {where}")
+            check_entry_order({name: parts.get(name) for name in ("b", "weights")}, f" in {where}")
         names, A = column_names(block[0]), numeric(block[0], f"A in {where}")
         b = numeric(block[1], f"b in {where}") if self._labelled else A
         if A.shape[:1] == b.shape[:1] == (0,):
@@ -124,13 +134,7 @@ class Layout:
 
 
 def _on_host(value: Any) -> Any:
-    if not is_sparse(value):
-        return np.asarray(value)
-    if not scipy.sparse.issparse(value):
-        entries = as_sparse(value, DOUBLE)
-        values, rows, columns = map(np.asarray, (entries.values, entries.rows, entries.columns))
-        value = scipy.sparse.coo_array((values, (rows, columns)), entries.shape)
-    return scipy.sparse.csr_array(value)
+    return scipy.sparse.csr_array(as_scipy(value)) if is_sparse(value) else np.asarray(value)
 
 
 def _dense(value: Any) -> np.ndarray:

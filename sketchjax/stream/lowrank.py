@@ -6,11 +6,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from sketchjax.boundary import public
 from sketchjax.inputs import as_key, as_size
 from sketchjax.lowrank import arguments
-from sketchjax.lowrank.results import Names, coordinates, describe, on_new_rows
+from sketchjax.lowrank.results import Names, coordinates, describe, on_new_rows, transposed
 from sketchjax.lowrank.svd import SVD, report_passes
 from sketchjax.lowrank.triplets import stable_signs
+from sketchjax.options import as_flag, in_range
 from sketchjax.status import HasStatus, Status
 from sketchjax.stream.power import iterate
 from sketchjax.stream.rows import DOUBLE
@@ -35,16 +37,18 @@ class RightSVD(HasStatus):
     def __iter__(self) -> Iterator[jax.Array]:
         return iter((self.s, self.Vt))
 
+    @public
     def transform(self, A: Any) -> jax.Array:
         """The coordinates (A − center) @ Vt.T of rows."""
         return on_new_rows(
-            lambda rows: coordinates(rows, self.center, self.Vt.T), A, self.Vt, self.names
+            lambda rows: coordinates(rows, self.center, transposed(self.Vt)), A, self.Vt, self.names
         )
 
     def __repr__(self) -> str:
         return describe(self, self.Vt.shape, s=self.s, passes=self.passes)
 
 
+@public
 def svd(
     key: jax.Array,
     blocks: Any,
@@ -76,7 +80,8 @@ def svd(
     >>> [round(float(value), 4) for value in s]
     [3.0, 2.0]
     """
-    key, rank, center = as_key(key), as_size(rank, "rank"), arguments.as_flag(center, "center")
+    key, rank, center = as_key(key), as_size(rank, "rank"), as_flag(center, "center")
+    refine, throw = as_flag(refine, "refine"), as_flag(throw, "throw")
     if not refine and passes not in (None, 1):
         raise ValueError(f"refine=False takes one pass, but passes is {passes}")
     passes = 1 if not refine else None if passes is None else as_size(passes, "passes")
@@ -86,7 +91,7 @@ def svd(
         raise TypeError(f"init must be an earlier result of svd, got {type(init).__name__}")
     source = Source(blocks, "stream.svd", labelled=False, once=passes == 1, throw=throw)
     with jax.enable_x64(True):
-        tol = arguments.as_positive(tol, "tol", DOUBLE)
+        tol = arguments.as_tol(tol, DOUBLE, throw)
         source.open()
         d = source.width
         if rank > d:
@@ -94,11 +99,13 @@ def svd(
         if init is not None and init.Vt.shape != (rank, d):
             raise ValueError(f"init.Vt has shape {init.Vt.shape}, not {(rank, d)}")
         known = None if init is None else np.nan_to_num(np.asarray(init.Vt, DOUBLE).T)
-        s, V, mean, done = iterate(key, source, rank, center, known, tol, passes)
+        valid = in_range(tol, "tol")
+        s, V, mean, done = iterate(key, source, rank, center, known, tol if valid else None, passes)
         V = V * np.asarray(_signs(V, known))
     status: Any = Status.CONVERGED if done or (passes and tol is None) else Status.MAX_STEPS
-    if source.faults.any() or not np.isfinite(s).all():
-        status, (s, V, mean) = Status.NONFINITE, (np.nan * part for part in (s, V, mean))
+    if not valid or source.faults.any() or not np.isfinite(s).all():
+        status = Status.NONFINITE if valid else Status.BAD_PARAMETER
+        s, V, mean = (np.nan * part for part in (s, V, mean))
     report_passes(status, "stream.svd", throw=throw)
     fields = (*source.deliver((s, V.T, mean, source.passes, status)), source.names)
     return RightSVD(*fields)

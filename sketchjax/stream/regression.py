@@ -7,9 +7,10 @@ import jax
 import numpy as np
 
 from sketchjax import regression
-from sketchjax.inputs import as_key, as_size
+from sketchjax.boundary import public
+from sketchjax.inputs import as_key
 from sketchjax.losses import Huber, Loss
-from sketchjax.regression.arguments import describe_bad_values, scalar
+from sketchjax.options import as_flag, as_max_steps, as_number, earlier_result, in_range
 from sketchjax.regression.fit import Fit
 from sketchjax.regression.loss_forms import as_given
 from sketchjax.regression.task import Estimate
@@ -26,6 +27,7 @@ _HUBER = Huber()
 _MAX_STEPS = 30
 
 
+@public
 def regress(
     key: chex.PRNGKey,
     blocks: Any,
@@ -70,19 +72,16 @@ def regress(
         max_steps: The most passes after the first, 30 by default. `Fit.steps` counts them, or the
             solver's own steps where the stream was solved in memory.
     """
-    key = as_key(key)
+    key, refine, throw = as_key(key), as_flag(refine, "refine"), as_flag(throw, "throw")
     source = Source(blocks, "stream.regress", labelled=True, once=not refine, throw=throw)
-    max_steps = _MAX_STEPS if max_steps is None else as_size(max_steps, "max_steps", 0)
-    if tol is not None and not scalar(tol, "tol", DOUBLE) >= 0:
-        raise ValueError(f"tol must not be negative, got {tol}")
+    max_steps = _MAX_STEPS if max_steps is None else int(as_max_steps(max_steps))
     with jax.enable_x64(True):
-        model = make_model(loss, intercept, ridge, scale)
-        complaint = describe_bad_values(model)
-        if complaint and throw:
-            raise ValueError(complaint)
+        model = make_model(loss, intercept, ridge, scale, throw)
+        intercept, tol = model.intercept, as_number(tol, "tol", DOUBLE, throw)
         source.open()
-        _check_init(init, source)
-        if complaint:
+        if init is not None:
+            check_layout(earlier_result(init, Fit, "regress"), source, "init")
+        if not all(map(in_range, (model.ridge, model.scale, tol), ("ridge", "scale", "tol"))):
             source.faults[:] = Status.BAD_PARAMETER
         rng = generator(key)
         pilot = first_pass(
@@ -105,19 +104,12 @@ def regress(
         stacked(list(estimates.values()), -1) if source.target_shape else estimates[0]
     )
     report(estimate.status, "stream.regress", throw=throw)
+    ridge = np.zeros(()) if model.ridge is None else model.ridge
     fitted: tuple = (
         as_given(model.loss),
-        np.asarray(ridge, DOUBLE),
+        ridge,
         model.intercept,
         source.weighted,
     )
-    fitted += len(source.target_shape), source.names, bool(refine) or pilot.frame is None
+    fitted += len(source.target_shape), source.names, refine or pilot.frame is None
     return source.deliver(Fit(*estimate, *fitted))
-
-
-def _check_init(init: Any, source: Source) -> None:
-    if init is None:
-        return
-    if not isinstance(init, Fit):
-        raise TypeError(f"init must be an earlier Fit, got {type(init).__name__}")
-    check_layout(init, source, "init")

@@ -10,15 +10,14 @@ import scipy.sparse
 from sketchjax.inputs import Matrix
 from sketchjax.linalg.dense import Dense
 from sketchjax.linalg.sparse import Sparse
-from sketchjax.linalg.transfer import aligned_empty, on_device
+from sketchjax.linalg.transfer import aligned_empty
+from sketchjax.padding import padded_sparse
 from sketchjax.regression.task import Task
 
 #: Arrays of one length. "A" is dense or CSR. "b" and "w" have a column for each target.
 Rows = dict[str, Any]
 
 DOUBLE = np.dtype(np.float64)
-# Padding entries alternate between two spare rows, so that they make no long row for `gram`.
-_SPARE_ROWS = 2
 
 
 def count(rows: Rows) -> int:
@@ -115,13 +114,4 @@ def target_tasks(model: Task, rows: Rows, length: int) -> Callable[[int], Task]:
 
 def _padded_sparse(A: Any, length: int, dtype: np.dtype) -> Sparse:
     """The stored entries are padded to a power of two."""
-    size, index = max(1 << A.nnz.bit_length(), length), np.dtype(np.int32)
-    own = np.repeat(np.arange(A.shape[0], dtype=index), np.diff(A.indptr))
-    spare = length + np.arange(size - A.nnz, dtype=index) % _SPARE_ROWS
-    return Sparse(
-        on_device(padded(A.data[: A.nnz], size), dtype),
-        on_device(np.concatenate([own, spare]), index),
-        on_device(padded(A.indices[: A.nnz], size), index),
-        (length + _SPARE_ROWS, A.shape[1]),
-        by_row=True,
-    )
+    return jax.device_put(padded_sparse(A, length, max(1 << A.nnz.bit_length(), length), dtype))

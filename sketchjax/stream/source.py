@@ -12,6 +12,8 @@ import numpy as np
 import scipy.sparse
 from tqdm.auto import tqdm
 
+from sketchjax.boundary import callers_settings, under
+from sketchjax.inputs import check_row_order
 from sketchjax.precision import host_precision
 from sketchjax.regression.inference import cluster_labels
 from sketchjax.stream.layout import Layout
@@ -38,6 +40,7 @@ class Source(Layout):
             )
         super().__init__(labelled, throw)
         self._blocks, self._caller = blocks, caller
+        self._settings = callers_settings() | {jax.enable_x64: self._x64}
         self._digests = array.array("L")
         self._opened: Iterator[Rows] | None = None
         self.row_count = 0
@@ -69,14 +72,14 @@ class Source(Layout):
             return to_caller(jax.tree.map(convert, results))
 
     def _read(self, blocks: Any) -> Iterator[Any]:
-        """The caller's code runs in the caller's x64 mode."""
+        """The caller's code runs under the caller's settings."""
         end = object()
-        with jax.enable_x64(self._x64):
+        with under(self._settings):
             if not isinstance(blocks, Iterable):
                 _check_iterable(blocks := blocks(), "the function returned")
             iterator = iter(blocks)
         while True:
-            with jax.enable_x64(self._x64):
+            with under(self._settings):
                 block = next(iterator, end)
             if block is end:
                 return
@@ -97,7 +100,10 @@ class Source(Layout):
                 checksum = checker.submit(_checksum, dict(rows), self.length, self.by_column)
                 if labels is not None:
                     name = f"clusters for {where}"
-                    rows["cluster"] = cluster_labels(next(labels, None), size, name)
+                    given = next(labels, None)
+                    parts = zip(("A", "b", "weights"), block, strict=False)
+                    check_row_order(dict(parts, clusters=given), f" in {where}")
+                    rows["cluster"] = cluster_labels(given, size, name)
                 for start in range(0, size, self.length):
                     piece = take(rows, slice(start, start + self.length))
                     bar.update(count(piece))

@@ -186,7 +186,7 @@ def test_bad_input_and_limits(key):
     A = load_digits().data.astype(np.float32)
     for error, match, arguments, options in [
         (ValueError, "rank must be at most 64", (65,), {}),
-        (TypeError, "call it: L1", (2, L1), {}),
+        (TypeError, "write L1", (2, L1), {}),
         (ValueError, "L0 counts entries", (2, L0()), {}),
         (ValueError, "scale must be positive", (2, Huber()), {"scale": 0}),
         (TypeError, "init must be an earlier result", (2,), {"init": A}),

@@ -107,7 +107,7 @@ class Undeclared(Loss):
         ({"sketch_size": 0}, ValueError, "sketch_size"),
         ({"solver": "adam"}, TypeError, "optax"),
         ({"init": B}, TypeError, "init"),
-        ({"tol": -1}, ValueError, "tol"),
+        ({"max_steps": -1}, ValueError, "max_steps"),
     ],
 )
 def test_a_wrong_argument_raises_also_under_jit(changes, error, message):
@@ -127,6 +127,7 @@ def test_a_wrong_argument_raises_also_under_jit(changes, error, message):
         ({"weights": np.arange(60.0) - 1}, "NEGATIVE_WEIGHTS", "row 0 has -1"),
         ({"weights": np.zeros(60)}, "NO_DATA", "all weights are zero"),
         ({"scale": 0.0}, "BAD_PARAMETER", "scale must be positive"),
+        ({"tol": -1.0}, "BAD_PARAMETER", "tol must be"),
         ({"ridge": -1.0}, "BAD_PARAMETER", "ridge must be"),
     ],
 )
