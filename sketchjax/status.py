@@ -28,6 +28,7 @@ class Status(enum.IntEnum):
     NEGATIVE_WEIGHTS = 4
     NO_DATA = 5
     BAD_PARAMETER = 6
+    UNEVEN_ROWS = 7
 
     def __str__(self) -> str:
         return _ADVICE[self]
@@ -49,6 +50,10 @@ _ADVICE = {
     Status.NEGATIVE_WEIGHTS: "weights must be finite and not negative (with an MSketch, 0 or 1)",
     Status.NO_DATA: "there is nothing to fit, because all weights are zero",
     Status.BAD_PARAMETER: "scale, ridge, tol or a parameter of the loss is out of range",
+    Status.UNEVEN_ROWS: (
+        "a few rows, or their weights, are so large that they hide the others; "
+        "fit a dense A outside jit, use float64, or rescale those rows"
+    ),
 }
 
 

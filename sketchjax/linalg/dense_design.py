@@ -37,6 +37,10 @@ class DenseDesign(Design):
         return -(-self.shape[0] // self._length())
 
     @property
+    def is_small(self) -> bool:
+        return self.blocks == 1 and not is_sharded(self.matrix.values)
+
+    @property
     def strips(self) -> int:
         return -(-self.shape[0] // self._strip_length(None))
 
@@ -95,15 +99,17 @@ class DenseDesign(Design):
     ) -> jax.Array:
         return self._sum(lambda z, weights: z.gram(weights, basis), weights, stride)
 
-    def column_sums(
-        self, weights: jax.Array | None, stride: Any = 1
+    def column_sizes(
+        self, weights: jax.Array | None, blur: jax.Array, stride: Any = 1
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         def work(z: Block, weights: jax.Array | None) -> tuple[jax.Array, ...]:
             weights = z.ones if weights is None else z.ones * weights
-            terms = weights[:, None] * z.columns
-            return weights.sum(), terms.sum(0), jnp.abs(terms).sum(0)
+            sizes = jnp.abs(z.columns)
+            parts = (sizes, jnp.maximum(sizes - blur, 0))
+            return weights.sum(), *((weights[:, None] * part).sum(0) for part in parts)
 
-        return self._sum(work, weights, stride)
+        total, sizes, excess = self._sum(work, weights, stride)
+        return total, sizes, excess != 0
 
     def column_squares(self, weights: jax.Array) -> jax.Array:
         return self._sum(lambda z, w: z._replace(columns=z.columns**2).combine(w, False), weights)

@@ -45,6 +45,11 @@ class Design:
         return 1
 
     @property
+    def is_small(self) -> bool:
+        """Whether it is dense, and so small that a copy costs little."""
+        return False
+
+    @property
     def strips(self) -> int:
         """Into how many strips a pass with a `stride` is split. It reads every `stride`-th."""
         return 1
@@ -88,10 +93,10 @@ class Design:
         """Yᵀ·diag(weights)·Y for Y = Z @ basis, without squaring the condition number of Z."""
         raise NotImplementedError
 
-    def column_sums(
-        self, weights: jax.Array | None, stride: Any = 1
+    def column_sizes(
+        self, weights: jax.Array | None, blur: jax.Array, stride: Any = 1
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Weighted sums over the rows: of ones, and of the first d columns of Z and of |Z|."""
+        """The rows' weight, the (d,) weighted sums of |Z|, and where any |Z| exceeds `blur`."""
         raise NotImplementedError
 
     def column_squares(self, weights: jax.Array) -> jax.Array:

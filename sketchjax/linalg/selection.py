@@ -80,13 +80,15 @@ def _split(
     return mass.sum(), jnp.where(under, values, 0).max(), jnp.where(over, values, jnp.inf).min()
 
 
-def weighted_median(values: jax.Array, weights: jax.Array | None, guess: jax.Array) -> jax.Array:
+def weighted_median(
+    values: jax.Array, weights: jax.Array | None, guess: jax.Array, share: jax.Array | float = 0.5
+) -> jax.Array:
     """The weighted median of non-negative `values`, differentiable through the middle entries."""
-    fixed, weights, guess = lax.stop_gradient((values, weights, guess))
+    fixed, weights, guess, share = lax.stop_gradient((values, weights, guess, share))
     median = jnp.zeros((), values.dtype)
-    for end in middle_values(fixed, weights, guess):
-        share = jnp.where(fixed == end, 1 if weights is None else weights, jnp.zeros_like(fixed))
-        median += jnp.where(share > 0, share * values, 0).sum() / share.sum() / 2
+    for end in middle_values(fixed, weights, guess, share=share):
+        mass = jnp.where(fixed == end, 1 if weights is None else weights, jnp.zeros_like(fixed))
+        median += jnp.where(mass > 0, mass * values, 0).sum() / mass.sum() / 2
     return median
 
 

@@ -95,21 +95,23 @@ class SparseDesign(Design):
 
         return lax.fori_loop(0, spoilt.sum(), recompute, gram)
 
-    def column_sums(
-        self, weights: jax.Array | None, stride: Any = 1
+    def column_sizes(
+        self, weights: jax.Array | None, blur: jax.Array, stride: Any = 1
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        weights, columns = self._mask(weights), self.matrix.columns
-        shares = weights[self.matrix.rows]
-        centred = (self.matrix.values - self.shift[columns]) * self.gain[columns]
-        centred = jnp.where((shares > 0) & jnp.isfinite(centred), centred, 0)
-        terms = jnp.stack([shares, shares * centred, shares * jnp.abs(centred)], axis=1)
-        stored, sums, sizes = jax.ops.segment_sum(terms, columns, len(self.gain)).T
+        weights, values, columns = self._mask(weights), self.matrix.values, self.matrix.columns
+        # A stored zero, such as padding, counts as absent.
+        shares = jnp.where((values != 0) & jnp.isfinite(values), weights[self.matrix.rows], 0)
+        sizes = jnp.where(
+            shares > 0, jnp.abs((values - self.shift[columns]) * self.gain[columns]), 0
+        )
+        terms = jnp.stack([shares, shares * sizes, (sizes > blur[columns]).astype(self.dtype)], 1)
+        stored, sizes, excess = jax.ops.segment_sum(terms, columns, len(self.gain)).T
         # Counting tells exactly which columns are full, so that a constant one has no spread.
         counts = jax.ops.segment_sum((shares > 0).astype(jnp.int32), columns, len(self.gain))
-        total = weights.sum()
-        absent = jnp.where(counts == (weights > 0).sum(), 0, jnp.abs(total - stored))
-        zero = -self.shift * self.gain
-        return total, sums + absent * zero, sizes + absent * jnp.abs(zero)
+        total, zero = weights.sum(), jnp.abs(self.shift * self.gain)
+        gaps = (counts != (weights > 0).sum()) & (zero > 0)
+        absent = jnp.maximum(jnp.abs(total - stored), jnp.finfo(self.dtype).eps * total)
+        return total, sizes + gaps * absent * zero, gaps | (excess > 0)
 
     def column_squares(self, weights: jax.Array) -> jax.Array:
         scaled, weights, shift = self._scaled(), self._mask(weights), self.shift * self.gain

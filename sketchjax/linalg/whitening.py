@@ -12,10 +12,13 @@ from sketchjax.linalg.design import Design
 from sketchjax.linalg.sparse import Sparse
 from sketchjax.linalg.sparse_design import SparseDesign
 from sketchjax.linalg.triangular import inverse_factor
+from sketchjax.linalg.typical import ninther, typical_indices
 from sketchjax.tracing import when
 
-# In scaled columns, a singular value under this many roundings of the largest counts as zero.
-_RANK_ROUNDINGS = 64
+#: In scaled columns, a singular value under this many roundings of the largest counts as zero.
+RANK_ROUNDINGS = 64
+# Rounding is never taken for more than this share of a column that varies.
+_MOST_ROUNDING = 0.25
 # A Gram matrix from this many rows per column preconditions to about 2% error a step.
 _ROWS_PER_COLUMN = 2500
 
@@ -23,13 +26,15 @@ _ROWS_PER_COLUMN = 2500
 class Whitening(NamedTuple):
     """Z @ basis has nearly orthonormal columns in the weighted mean, where `kept` is True.
 
-    The other columns of `basis` span the null space of Z.
+    The other columns of `basis` span the null space of Z. Their first d entries are orthonormal,
+    and orthogonal to those of the kept columns. `factor`.T @ `factor` is the mean Gram matrix of Z.
     """
 
     shift: jax.Array
     gain: jax.Array
     basis: jax.Array
     kept: jax.Array
+    factor: jax.Array
 
 
 def raw_design(matrix: Dense | Sparse, live: jax.Array | None, intercept: bool) -> Design:
@@ -42,20 +47,33 @@ def raw_design(matrix: Dense | Sparse, live: jax.Array | None, intercept: bool) 
 
 def standardise(
     design: Design, weights: jax.Array | None, stride: Any = 1
-) -> tuple[Design, jax.Array]:
+) -> tuple[Design, jax.Array, jax.Array]:
     """Centre the columns if there is an intercept, and bring them to a mean size near one.
 
-    Also returns the weight of the rows that were read.
+    Also returns the weight of the rows that were read, and which columns vary by more than
+    rounding. The others are scaled by their value, so that their rounding stays as small as it is.
     """
     shift = jnp.zeros_like(design.shift)
     if design.intercept:
-        # Measured from one of its own rows, a constant column is exactly zero.
-        row = jnp.zeros(1, jnp.int32) if weights is None else jnp.argmax(weights > 0)[None]
-        shift = design.matrix.take(row)[0]
+        # One huge entry would carry the mean away, and the digits of the other entries with it.
+        shift = ninther(design.matrix.take(typical_indices(design.shape[0], weights)))
     design = design.replace(shift=shift, gain=jnp.ones_like(shift))
-    total, sums, sizes = design.column_sums(weights, stride)
-    shift = shift + sums / total if design.intercept else shift
-    return design.replace(shift=shift, gain=jnp.where(sizes > 0, total / sizes, 1)), total
+    total, sizes, varies = design.column_sizes(weights, blur_of(shift), stride)
+    sizes = jnp.where(varies, sizes / total, jnp.abs(shift))
+    return design.replace(gain=1 / jnp.where(sizes == 0, 1, sizes)), total, varies
+
+
+def blur_of(values: jax.Array) -> jax.Array:
+    """How far apart two computations of the same values can be.
+
+    In float32 it must stay under a difference of 1 in a million, which is real data.
+    """
+    return jnp.abs(values) * (jnp.finfo(values.dtype).eps * (8 if values.itemsize == 4 else 32))
+
+
+def data_rounding(shift: jax.Array, gain: jax.Array) -> jax.Array:
+    """The data was rounded before it was centred, so a large shift leaves fewer digits."""
+    return jnp.minimum(jnp.finfo(shift.dtype).eps * jnp.abs(shift * gain), _MOST_ROUNDING)
 
 
 def whiten(design: Design, weights: jax.Array | None, *, thorough: bool = False) -> Whitening:
@@ -77,7 +95,7 @@ def whiten(design: Design, weights: jax.Array | None, *, thorough: bool = False)
         return jnp.int32(~finished), found
 
     basis = jnp.zeros((width, width), design.dtype)
-    empty = Whitening(design.shift, design.gain, basis, jnp.zeros(width, bool))
+    empty = Whitening(design.shift, design.gain, basis, jnp.zeros(width, bool), basis)
     return lax.while_loop(lambda state: state[0] > 0, attempt, (jnp.int32(stride), empty))[1]
 
 
@@ -85,39 +103,48 @@ def _whiten_rows(
     design: Design, weights: jax.Array | None, stride: Any, thorough: bool
 ) -> Whitening:
     eps = jnp.finfo(design.dtype).eps
-    design, total = standardise(design, weights, stride)
+    design, total, varies = standardise(design, weights, stride)
     if thorough:
         stride = 1
         total = jnp.asarray(design.shape[0], design.dtype) if weights is None else weights.sum()
-    gram = design.gram(weights, stride=stride)
-    gram, unit = _unit_diagonal(gram / total)
+    gram, extra = design.gram(weights, stride=stride) / total, int(design.intercept)
+    means = jnp.pad(gram[-1, :-1], (0, 1)) if design.intercept else jnp.zeros_like(gram[0])
+    variance = jnp.maximum(_diagonal(gram) - means**2, eps * _diagonal(gram))
+    if design.cancelled is not None:
+        varies &= (variance > (eps * design.cancelled) ** 2)[:-1]
+    varies = jnp.pad(varies, (0, extra), constant_values=True)
+    unit = lax.rsqrt(jnp.where(varies & (variance != 0), variance, 1))
+    gram, means = gram * unit * unit[:, None], means * unit
     design = design.replace(gain=design.gain * unit[: len(design.gain)])
-    # The data was rounded before it was centred, so a large shift leaves fewer digits.
-    rounding = eps * jnp.pad(jnp.abs(design.shift * design.gain), (0, int(design.intercept)))
+    rounding = jnp.pad(data_rounding(design.shift, design.gain), (0, extra))
 
     basis = inverse_factor(gram)
     trusted = dot(300 * eps + 10 * rounding**2, row_sums(basis**2)) < 1
 
-    def reveal_rank(_: Any) -> tuple[jax.Array, jax.Array]:
+    def reveal_rank(_: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+        # About their means, columns are orthogonal to the ones, so the least norm leaves those out.
+        identity = jnp.eye(len(gram), dtype=gram.dtype)
+        centring = identity.at[-1].add(-means)
         # A Gram matrix resolves half the digits. A second, in the basis of the first, has the rest.
-        values, vectors = jnp.linalg.eigh(gram)
-        roots = jnp.sqrt(jnp.maximum(values, _RANK_ROUNDINGS * eps * jnp.maximum(values[-1], 1)))
-        values, turn = jnp.linalg.eigh(design.gram(weights, vectors / roots, stride) / total)
+        values, vectors = jnp.linalg.eigh(transposed_dot(centring, dot(gram, centring)))
+        roots = jnp.sqrt(jnp.maximum(values, RANK_ROUNDINGS * eps * jnp.maximum(values[-1], 1)))
+        first = dot(centring, vectors / roots)
+        values, turn = jnp.linalg.eigh(design.gram(weights, first, stride) / total)
         factor = dot((turn * jnp.sqrt(jnp.maximum(values, 0))).T, (vectors * roots).T)
-        _, singular, rows = jnp.linalg.svd(jnp.nan_to_num(factor))
+        _, singular, rows = jnp.linalg.svd(jnp.nan_to_num(factor) * varies)
         noise = jnp.linalg.norm(rows * rounding, axis=1)
-        kept = singular > jnp.maximum(_RANK_ROUNDINGS * eps * singular[0], noise)
-        return rows.T / jnp.where(kept, singular, 1), kept
+        kept = singular > jnp.maximum(RANK_ROUNDINGS * eps * singular[0], noise)
+        rows *= varies | ~kept[:, None]
+        factor = dot((kept * singular)[:, None] * rows, 2 * identity - centring)
+        return dot(centring, rows.T / jnp.where(kept, singular, 1)), kept, factor
 
     needed = ~trusted & jnp.isfinite(row_sums(row_sums(gram)))
-    basis, kept = when(needed, reveal_rank, (basis, jnp.ones(len(gram), bool)))
-    return Whitening(design.shift, design.gain, basis, kept)
+    whole = basis, jnp.ones(len(gram), bool), transposed_dot(basis, gram)
+    return Whitening(design.shift, design.gain, *when(needed, reveal_rank, whole))
 
 
-def _unit_diagonal(gram: jax.Array) -> tuple[jax.Array, jax.Array]:
-    diagonal = lax.slice(gram.ravel(), (0,), (gram.size,), (len(gram) + 1,))
-    unit = lax.rsqrt(jnp.where(diagonal == 0, 1, diagonal))
-    return gram * unit * unit[:, None], unit
+def _diagonal(square: jax.Array) -> jax.Array:
+    return lax.slice(square.ravel(), (0,), (square.size,), (len(square) + 1,))
 
 
 def inverse_root(gram: jax.Array) -> jax.Array:
@@ -125,7 +152,8 @@ def inverse_root(gram: jax.Array) -> jax.Array:
 
     A shift at the level of rounding keeps it finite where `gram` is singular.
     """
-    gram, unit = _unit_diagonal(gram)
+    unit = lax.rsqrt(jnp.where(_diagonal(gram) == 0, 1, _diagonal(gram)))
+    gram = gram * unit * unit[:, None]
     shift = 4 * jnp.finfo(gram.dtype).eps * len(gram) ** 0.5
     diagonal = jnp.eye(len(gram), dtype=bool)
     return unit[:, None] * inverse_factor(jnp.where(diagonal, 1 + shift, gram))

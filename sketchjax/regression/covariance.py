@@ -19,8 +19,7 @@ from sketchjax.regression.bandwidth import hall_sheather, needs_bandwidth
 from sketchjax.regression.gross_rows import tamed_weights
 from sketchjax.regression.loss_forms import is_linear_program, quantile_level, traits_of
 from sketchjax.regression.problem import Problem, positive_or
-from sketchjax.regression.search import Start, free_directions, solver_basis
-from sketchjax.regression.task import Task, input_status, pose, row_count
+from sketchjax.regression.task import Start, Task, coordinates_for, input_status, pose, row_count
 
 
 class Errors(NamedTuple):
@@ -36,8 +35,9 @@ class Errors(NamedTuple):
 class Setting(NamedTuple):
     """What all rows share. Their terms are in v = r/`scale` and in y = their row of Z @ `basis`."""
 
-    white: Whitening
+    white: Whitening  # with the gain of the coordinates
     basis: jax.Array
+    free: jax.Array  # columns that span what neither the data nor a ridge determines
     scale: jax.Array
     fitted_scale: jax.Array
     observations: jax.Array
@@ -67,10 +67,10 @@ def standard_errors(
     fixed = lax.stop_gradient(task)
     white = whiten(fixed.design(), tamed_weights(fixed))
     design = task.design().replace(shift=white.shift, gain=white.gain)
-    problem = pose(task, design)
-    residual = problem.residual(design.from_coefficients(fitted.coef, fitted.intercept))
+    residual = pose(task, design).residual(design.from_coefficients(fitted.coef, fitted.intercept))
     count = row_count(task.weights, len(task.b), task.b.dtype)
-    setting = make_setting(task.loss, problem, white, residual, fitted.scale, count)
+    setting = make_setting(task, white, residual, fitted.scale, count)
+    problem = pose(task, design.replace(gain=setting.white.gain))
     v = residual / setting.scale
     if needs_bandwidth(task.loss):
         setting = setting._replace(bandwidth=hall_sheather(task.loss, problem, v, count))
@@ -85,20 +85,21 @@ def standard_errors(
 
 
 def make_setting(
-    loss: Loss,
-    problem: Problem,
+    task: Task,
     white: Whitening,
     residual: jax.Array,
     fitted_scale: jax.Array,
     observations: jax.Array,
 ) -> Setting:
     """With no bandwidth yet. Any positive scale will do for a loss that has none."""
-    spread = lax.stop_gradient(positive_or(problem.mean(jnp.abs(residual)), 1))
+    loss, shares = task.loss, (1 if task.weights is None else task.weights) / task.total
+    spread = lax.stop_gradient(positive_or((shares * jnp.abs(residual)).sum(), 1))
     scale = spread if loss.scale_free else positive_or(fitted_scale, spread)
     if (check := traits_of(loss).check) is not None and check.width is not None:
         scale = check.width
-    basis = lax.stop_gradient(solver_basis(problem, white.basis, white.kept, scale))
-    return Setting(white, basis, scale, fitted_scale, observations)
+    frame = coordinates_for(*lax.stop_gradient((task, white, scale)))
+    white, free = white._replace(gain=frame.gain), frame.null * ~frame.held
+    return Setting(white, frame.basis, free, scale, fitted_scale, observations)
 
 
 def row_terms(
@@ -177,7 +178,7 @@ def sandwich(
     loss: Loss, problem: Problem, setting: Setting, terms: Terms, clusters: Clusters | None
 ) -> Errors:
     """The errors in the caller's units, from the terms of all rows."""
-    white, basis, scale, fitted_scale, observations, _ = setting
+    _, basis, null, scale, fitted_scale, observations, _ = setting
     design, width = problem.design, len(problem.design.gain)
     bread, meat, dof = _corrected(loss, setting, terms, clusters)
     bread = problem.penalised(bread * problem.total, basis, scale)
@@ -190,7 +191,6 @@ def sandwich(
     loose = flat & (((least * inverse) ** 2).sum(1) > 1e-4 * (dot(readout, basis) ** 2).sum(1))
     covariance = dot(dot(inverse, meat), inverse.T) / observations
 
-    null = free_directions(problem, white)
     leak = (dot(readout, null) ** 2).sum(1) / positive_or((readout**2).sum(1), 1)
     # An exact fit is the limit s → 0, in which the errors vanish.
     unit = jnp.append(design.gain, jnp.ones(1, scale.dtype)) * jnp.where(

@@ -11,11 +11,14 @@ from sketchjax.linalg.implicit import attach_derivative, known_value
 from sketchjax.linalg.whitening import in_basis, inverse_root, precise_gram
 from sketchjax.regression.loss_forms import is_linear_program, traits_of
 from sketchjax.regression.problem import Problem, positive_or
-from sketchjax.regression.scale import S_LOSS, MedianScale, ScaleRule
-from sketchjax.regression.search import Found, s_rule
-from sketchjax.regression.task import Estimate, Task, objective, pose
+from sketchjax.regression.scale import S_LOSS, ScaleRule
+from sketchjax.regression.search import Found, scale_rule
+from sketchjax.regression.task import Estimate, Task, filled, objective, pose, usable_rows
 from sketchjax.status import Status
-from sketchjax.tracing import pytree, select, when
+from sketchjax.tracing import pytree, when
+
+# A ridge of this many roundings of the data's own stiffness leaves a derivative three digits.
+_FIRM = 1e3
 
 
 @pytree
@@ -38,75 +41,104 @@ class _Optimum:
         hessian += 0 if penalty is None else in_basis(penalty, basis)
         # Where the optimum is not unique there is no derivative. This keeps it finite.
         typical = lax.stop_gradient(positive_or(problem.mean(jnp.abs(curvature)), 1))
-        hessian += problem.eps**0.8 * typical * jnp.eye(len(basis), dtype=basis.dtype)
-        root = dot(basis, inverse_root(hessian))
-        return lambda vector: dot(root, dot(vector, root))
+        root = inverse_root(
+            hessian + problem.eps**0.8 * typical * jnp.eye(len(basis), dtype=basis.dtype)
+        )
+
+        def solve(vector: jax.Array) -> jax.Array:
+            right = dot(vector, basis)
+            first = dot(root, dot(right, root))
+            # One step of refinement removes that damping from the directions that do not need it.
+            return dot(basis, first + dot(root, dot(right - dot(hessian, first), root)))
+
+        return solve
 
 
 def differentiable(task: Task, found: Found) -> Estimate:
     """The estimate for `found`, with its derivatives in every value of `task`."""
     status = found.status
-    task, found = _harmless(status < int(Status.NONFINITE), task, found)
-    # Rows of weight zero stay in where they are finite, since their weights have derivatives.
-    live = jnp.ones((), bool)
-    if task.weights is not None:
-        moderate = jnp.abs(task.b) < jnp.finfo(task.b.dtype).max ** 0.5
-        live = (task.weights > 0) | (lax.stop_gradient(task).design().finite_rows() & moderate)
-    design = task.design().replace(shift=found.shift, gain=found.gain, live=live)
-    optimum = _Optimum(pose(task, design), found.basis, found.residual)
+    usable = status < int(Status.NONFINITE)
+    task, found = task.harmless(usable), _harmless(usable, found)
+    frame = found.coordinates
+    design = task.design().replace(shift=found.shift, gain=frame.gain, live=usable_rows(task))
+    problem = pose(task, design)
+    held, drifting = _null_directions(problem, found)
+    optimum = _Optimum(problem, frame.basis + held, found.residual)
 
     scale = found.scale if task.scale is None else task.scale
     if (check := traits_of(task.loss).check) is not None and check.width is not None:
         scale = check.width
+    rule = scale_rule(task, problem, found.rank, frame.freedom)
     if is_linear_program(task.loss):
-        parameters = (optimum, scale, found.dual, found.active)
+        parameters = (optimum, scale, found.dual, _springs(problem, found))
         x = attach_derivative(_vertex_equations, _vertex_solve, found.x, parameters)
     elif task.estimates_scale and task.loss.convex:
-        x, scale = _with_scale(optimum, MedianScale(), found.x, found)
+        x, scale = _with_scale(optimum, rule, found.x, found)
     else:
         if found.s_estimate is not None:
-            robust = _Optimum(optimum.problem.replace(loss=S_LOSS), found.basis, None)
-            scale = _with_scale(robust, s_rule(task, found.rank), found.s_estimate, found)[1]
+            robust = _Optimum(optimum.problem.replace(loss=S_LOSS), optimum.basis, None)
+            scale = _with_scale(robust, rule, found.s_estimate, found)[1]
         x = attach_derivative(_stationarity, _newton_solve, found.x, (optimum, scale))
 
-    fixed = lax.stop_gradient((found.x, found.basis, found.null))
     # The zero comes from x because vmap needs a value to be batched wherever its tangent is.
-    x += known_value(_null_drift, 0 * found.x, (design, task.weights, *fixed))
+    x += known_value(_null_drift, 0 * found.x, (problem, drifting, found))
     cost = known_value(_objective, found.objective, (task, optimum, x, scale))
     scale = jnp.ones_like(scale) if task.loss.scale_free else jnp.where(found.exact, 0, scale)
     estimate = Estimate(*design.to_coefficients(x), scale, cost, found.rank, found.steps, status)
     return estimate.flagged(status)
 
 
-def _harmless(usable: jax.Array, task: Task, found: Found) -> tuple[Task, Found]:
-    """Finite stand-ins for a failed problem, whose NaNs would otherwise enter shared gradients."""
-
-    def replaced(tree: Any, value: float) -> Any:
-        return select(usable, tree, jax.tree.map(lambda leaf: jnp.full_like(leaf, value), tree))
-
-    weights, loss, ridge, scale = replaced((task.weights, task.loss, task.ridge, task.scale), 0.5)
-    task = task.replace(b=replaced(task.b, 0), weights=weights, loss=loss, ridge=ridge, scale=scale)
-    # These two depend on A and the weights alone, so that targets can share them.
-    shift, gain = (jnp.where(jnp.isfinite(v), v, 0) for v in (found.shift, found.gain))
-    zeroed = replaced(found, 0)
-    return task, zeroed._replace(shift=shift, gain=gain, scale=replaced(found.scale, 1))
+def _harmless(usable: jax.Array, found: Found) -> Found:
+    """As `Task.harmless`."""
+    # These depend on A and the weights alone, so that targets can share them.
+    shift, gain = (jnp.where(jnp.isfinite(v), v, 0) for v in (found.shift, found.coordinates.gain))
+    scale, spread = filled(usable, (found.scale, found.spread), 1)
+    found = filled(usable, found, 0)
+    frame = found.coordinates._replace(gain=gain)
+    return found._replace(shift=shift, coordinates=frame, scale=scale, spread=spread)
 
 
-def _null_drift(at: Any) -> jax.Array:
-    """To first order, the move within the null space that keeps x of least norm.
+def _null_directions(problem: Problem, found: Found) -> tuple[jax.Array, jax.Array]:
+    """The null directions that a ridge holds firmly enough to join the Hessian, and the others."""
+    null = found.coordinates.null
+    if problem.penalty is None or found.dual is not None:
+        return 0 * null, null
+    firm = found.coordinates.held & ((null**2).sum(0) * (_FIRM * problem.eps) < 1)
+    return null * firm, null * ~firm
 
-    Least norm in scaled columns means diag(G)·x = G·y for some y, with G the Gram matrix. As the
-    data moves, so do the null space and the scales.
-    """
-    design, weights, x, basis, null = at
-    weights = jnp.ones(design.shape[0], x.dtype) if weights is None else weights
-    x = x.at[-1].set(0) if design.intercept else x
-    fixed = lax.stop_gradient(design)
-    fitted = when(
-        null.any(), lambda _: fixed.times(dot(basis, dot(x, basis))), jnp.zeros_like(weights)
-    )
-    imbalance = design.transposed_times(weights * fitted) - design.column_squares(weights) * x
-    return dot(null, dot(imbalance, null)) / lax.stop_gradient(weights.sum())
+
+def _null_drift(at: tuple[Problem, jax.Array, Found]) -> jax.Array:
+    """To first order, the move along the null directions that are not in the Hessian."""
+    problem, (null, found) = at[0], lax.stop_gradient(at[1:])
+    design, fixed, eps = problem.design, lax.stop_gradient(problem), problem.eps
+    weights, basis = problem.weigh(jnp.ones_like(problem.b)), found.coordinates.basis
+
+    def least_norm(_: jax.Array) -> jax.Array:
+        # Least norm in scaled columns means diag(G)·x = G·y for some y, with G the Gram matrix of
+        # the centred columns. As the data moves, so do the null space and the scales.
+        x = found.x.at[-1].set(0) if design.intercept else found.x
+        fitted = fixed.design.times(dot(basis, dot(x, basis)))
+        squares = design.column_squares(weights) / problem.total
+        if design.intercept:
+            squares -= (design.transposed_times(weights) / problem.total) ** 2
+            fitted -= problem.mean(fitted)
+        return design.transposed_times(weights * fitted) / problem.total - squares * x
+
+    def against_ridge(_: jax.Array) -> jax.Array:
+        # With a ridge, the rows' forces push x along any direction that they begin to see.
+        psi = fixed.loss.psi(fixed.residual(found.x) / found.scale)
+        psi = psi if found.dual is None else jnp.where(weights > 0, found.dual, psi)
+        degree = 2 if fixed.degree is None else fixed.degree
+        force = found.scale ** (degree - 1) * found.spread ** jnp.maximum(2 - degree, 0)
+        return design.transposed_times(weights * psi) / problem.total * force
+
+    ridged = found.coordinates.held
+    push = when(null.any() & ~ridged, least_norm, jnp.zeros_like(found.x))
+    if problem.penalty is not None:
+        push = when(null.any() & ridged, against_ridge, push)
+        # The derivative grows as 1/ridge, and must stay finite.
+        null /= jnp.maximum(jnp.abs(null).max(0) * eps**2, 1)
+    return dot(null, dot(push, null))
 
 
 def _objective(at: tuple[Task, _Optimum, jax.Array, jax.Array]) -> jax.Array:
@@ -171,20 +203,28 @@ def _slack(optimum: _Optimum, scale: jax.Array) -> jax.Array:
     return lax.stop_gradient(jnp.where(size > 0, problem.eps**0.5 / jnp.maximum(size, 1), 0))
 
 
+def _springs(problem: Problem, found: Found) -> jax.Array:
+    """The active rows hold the fit. Where it is not unique, the others hold it faintly."""
+    assert found.active is not None and found.unique is not None
+    ridged = found.coordinates.held
+    faint = jnp.where(found.unique | ridged, 0, problem.eps**0.5 / len(problem.b))
+    return jnp.where(found.active, 1, faint).astype(problem.b.dtype)
+
+
 def _vertex_equations(x: jax.Array, parameters: Any) -> jax.Array:
     """The active rows stay on the fit."""
-    optimum, scale, dual, active = parameters
-    problem = optimum.problem
-    springs = jnp.where(active, optimum.residual_at(x) / scale, 0)
+    optimum, scale, dual, springs = parameters
+    problem, residual = optimum.problem, optimum.residual_at(x)
+    stretch = springs * (residual - lax.stop_gradient(residual)) / scale
     if problem.penalty is None:
-        return problem.design.transposed_times(problem.weigh(springs)) / problem.total
+        return problem.design.transposed_times(problem.weigh(stretch)) / problem.total
     slack, tau = _slack(optimum, scale), problem.loss.tau
-    forces = springs + slack * (dual + (tau - lax.stop_gradient(tau)))
+    forces = stretch + slack * (dual + (tau - lax.stop_gradient(tau)))
     return problem.pull(problem.design.transposed_times(problem.weigh(forces)), slack * x, scale)
 
 
 def _vertex_solve(x: jax.Array, parameters: Any, change: jax.Array) -> jax.Array:
-    optimum, scale, _, active = parameters
+    optimum, scale, _, springs = parameters
     stiffness = optimum.problem.stiffness(scale)
     penalty = None if stiffness is None else _slack(optimum, scale) * stiffness
-    return -scale * optimum.invert(active.astype(x.dtype), penalty)(change)
+    return -scale * optimum.invert(springs, penalty)(change)

@@ -22,10 +22,14 @@ from sketchjax.regression.scale import (
     FixedScale,
     ScaleRule,
     chase,
-    rounding_level,
-    smallest_target,
+    is_sure,
 )
 from sketchjax.tracing import pytree, select, when
+
+# The step after the last pass is trusted to shrink the gradient by at most this factor.
+_LAST_STEP_GAIN = 1e3
+# After this many steps the scale waits for the fit at each of its values, which cannot cycle.
+_EAGER_SCALE_STEPS = 20
 
 
 @pytree
@@ -44,6 +48,8 @@ class Solution(NamedTuple):
     converged: jax.Array
     #: The scale has fallen to the level of rounding.
     exact: jax.Array
+    #: For each column of Z, the gradient over what the tolerance and rounding allow.
+    imbalance: jax.Array
     #: The step that took x beyond the point where `residual` was computed.
     last_step: jax.Array | None = None
 
@@ -64,10 +70,11 @@ class _State(NamedTuple):
     residual: jax.Array
     scale: jax.Array
     chased: Chase
+    gap: jax.Array  # from the last scale to its target
     pulled: jax.Array  # Zᵀ(weights·ψ(v))
     direction: _Direction
     restart: jax.Array  # the next pass recomputes the residual from b
-    largest: jax.Array  # the largest ‖x‖ whose rounding is still in the residual
+    largest: jax.Array  # the largest ‖x‖ and typical term whose rounding is still in the residual
     error: jax.Array
     best: jax.Array
     stalls: jax.Array
@@ -91,7 +98,6 @@ def descend(
     since it may miss directions altogether.
     """
     design, eps = problem.design, problem.eps
-    unit = smallest_target(problem)
     # Rounding in Zᵀψ, seen through the basis.
     rounding = 0.25 if design.precise else 2
     noise = eps * (2 + rounding * jnp.sqrt(row_sums(row_sums(basis**2)) / design.shape[0]))
@@ -103,12 +109,12 @@ def descend(
     patience = 8 if design.blocks == 1 else 2
 
     def iterate(state: _State) -> _State:
-        state, length = _advance(problem, basis, rule, state, unit)
+        before = state.scale
+        state, length = _advance(problem, basis, rule, state)
+        held = state.scale == before
         x, scale, old = state.x, state.scale, state.direction
-        level = rounding_level(problem, x, unit)
-        psi = problem.loss.psi(state.residual / scale)
-        # Residuals at the level of rounding count as if they were that large.
-        force = jnp.sqrt(problem.mean(psi**2) + problem.loss.psi(level / scale) ** 2)
+        level = problem.rounding.level(x)
+        force = problem.force(state.residual, scale, level)
         slope = dot(problem.pull(state.pulled, x, scale), basis)
         error = jnp.sqrt(dot(slope, slope)) / positive_or(force, 1)
         rate = jnp.where(state.restart, 1, error / state.error)
@@ -117,13 +123,18 @@ def descend(
         goal = jnp.maximum(limits.tol, attainable)
         stalls = jnp.where(error < 0.7 * state.best, 0, state.stalls + 1)
         # One more step comes without a pass, and gains about `rate`.
-        reached = error * jnp.clip(rate, 1e-3 if quadratic else 0.02, 1) <= goal
+        reached = error * jnp.clip(rate, 1 / _LAST_STEP_GAIN if quadratic else 0.02, 1) <= goal
         reached |= (stalls >= 3) & (error <= 300 * attainable)
         reached |= (stalls >= 20) & (error <= eps**0.5)
-        settled = jnp.abs(state.chased.gap) <= jnp.maximum(30 * goal * scale, level / 8)
-        size = row_sums(jnp.abs(x))
+        settled = jnp.abs(state.gap) <= jnp.maximum(30 * goal * scale, level / 8)
+        size = jnp.stack([row_sums(jnp.abs(x)), level / eps])
         largest = jnp.maximum(jnp.where(state.restart, 0, state.largest), size)
-        restart = largest > 16 * (size + scale * jnp.minimum(force, 1) + unit / 64)
+        margin = scale * jnp.minimum(force, 1) + problem.rounding.unit / 64
+        restart = (largest > 16 * (size + margin)).any()
+        if quadratic:
+            # Any scale will do for squares, if it keeps them in range.
+            restart |= force < eps**2
+            scale = jnp.where(restart, jnp.maximum(scale * force, level), scale)
         converged = reached & settled & ~restart
 
         remaining = jnp.log(goal / error) / jnp.log(jnp.clip(rate, eps, 0.99))
@@ -133,11 +144,12 @@ def descend(
         reweigh = due & (state.steps >= patience) & ~converged & ~state.restart
         direction = _redirect(problem, basis, state, slope, length, reweigh, floor or eps**0.75)
         return state._replace(
+            scale=scale,
             direction=direction,
             restart=restart,
             largest=largest,
             error=error,
-            best=jnp.where(settled, jnp.minimum(state.best, error), jnp.inf),
+            best=jnp.where(settled | held, jnp.minimum(state.best, error), jnp.inf),
             stalls=stalls,
             steps=state.steps + 1,
             converged=converged,
@@ -151,22 +163,41 @@ def descend(
     scale = rule.value if isinstance(rule, FixedScale) else scale
     direction = _Direction(jnp.eye(len(x), dtype=x.dtype), none, none, reach, zero + 0.1, zero)
     start = _State(
-        x, problem.b, scale, Chase(scale, zero, zero), none, direction, ~no, zero, error=zero + 1,
-        best=zero + jnp.inf, stalls=zero, steps=jnp.int32(0), converged=no, exact=no,
+        x, problem.b, scale, Chase.at(scale), zero, none, direction, ~no, jnp.zeros(2, x.dtype),
+        error=zero + 1, best=zero + jnp.inf, stalls=zero, steps=jnp.int32(0), converged=no,
+        exact=no,
     )  # fmt: skip
     end = lax.while_loop(unfinished, iterate, start)
 
     last = end.direction
     step = last.reach * dot(last.turn, last.gradient)
-    slope = dot(problem.pull(end.pulled, end.x, end.scale), basis)
+    gradient = problem.pull(end.pulled, end.x, end.scale)
+    slope = dot(gradient, basis)
     safe = end.converged & (dot(step, step) <= 1e4 * dot(slope, slope))
     step = jnp.where(safe, end.scale * dot(basis, step), 0)
     x = jnp.where(jnp.isnan(end.error), jnp.nan, end.x + step)
-    return Solution(x, end.scale, end.residual, end.steps - 1, end.converged, end.exact, step)
+    imbalance = imbalance_of(problem, gradient, end.x, end.residual, end.scale, limits.tol)
+    outcome = end.steps - 1, end.converged, end.exact, imbalance
+    return Solution(x, end.scale, end.residual, *outcome, step)
+
+
+def imbalance_of(
+    problem: Problem,
+    gradient: jax.Array,
+    x: jax.Array,
+    residual: jax.Array,
+    scale: jax.Array,
+    tol: jax.Array | float,
+) -> jax.Array:
+    """`Solution.imbalance`. The bound is generous, since it only has to catch a wrong basis."""
+    level = problem.rounding.level(x)
+    force = positive_or(problem.force(residual, scale, level), 1)
+    allowed = (tol + level / (scale * force)) * _LAST_STEP_GAIN + problem.eps ** (1 / 3)
+    return jnp.abs(gradient) / (force * allowed)
 
 
 def _advance(
-    problem: Problem, basis: jax.Array, rule: ScaleRule, state: _State, unit: jax.Array
+    problem: Problem, basis: jax.Array, rule: ScaleRule, state: _State
 ) -> tuple[_State, jax.Array]:
     """Take the step, then update the residual, the scale and the gradient."""
     design, direction, scale = problem.design, state.direction, state.scale
@@ -176,8 +207,13 @@ def _advance(
 
     free = not isinstance(rule, FixedScale)
 
+    def after(residual: jax.Array, change: jax.Array) -> jax.Array:
+        """On a restart `residual` is b, and rows that x fits to rounding are left with none."""
+        target = jnp.where(state.restart, residual, 0)
+        return problem.rounding.flushed(residual - change, target, state.x)
+
     def respond(change: jax.Array, rows: tuple[jax.Array, jax.Array | None]) -> jax.Array:
-        v = (rows[0] - change) / scale
+        v = after(rows[0], change) / scale
         psi = problem.loss.psi(v)
         psi = jnp.stack([psi, problem.loss.curvature(v) * v]) if free else psi
         return psi if rows[1] is None else rows[1] * psi
@@ -193,8 +229,8 @@ def _advance(
     initial = None if one_pass else dot(problem.pull(state.pulled, state.x, scale), step / scale)
     length = line_search(problem, state.x, residual, step, change, scale, state.restart, initial)
     x = jnp.where(state.restart, state.x, state.x + length * step)
-    moved = state._replace(x=x, residual=residual - length * change)
-    moved = _rescale(problem, rule, moved, unit) if free else moved
+    moved = state._replace(x=x, residual=after(residual, length * change))
+    moved = _rescale(problem, rule, moved) if free else moved
 
     def exact(_: jax.Array) -> jax.Array:
         return design.transposed_times(
@@ -213,18 +249,20 @@ def _advance(
     return moved._replace(pulled=when(~close, exact, between)), length
 
 
-def _rescale(problem: Problem, rule: ScaleRule, state: _State, unit: jax.Array) -> _State:
-    level = rounding_level(problem, state.x, unit)
-    target = rule.target(problem, state.residual, state.scale)
-    following, chased = chase(state.chased, state.scale, jnp.maximum(target, level))
-    # A start that fits most rows need not be the limit s → 0, so begin from a wide scale then.
-    wide = problem.mean(jnp.abs(state.residual))
-    opening = jnp.where(target > level, rule.opening(target), wide)
+def _rescale(problem: Problem, rule: ScaleRule, state: _State) -> _State:
+    level = problem.rounding.level(state.x)
+    found = rule.target(problem, state.residual, state.scale)
+    target, careful = jnp.maximum(found, level), state.steps > _EAGER_SCALE_STEPS
+    sure = careful & (is_sure(state.error, state.scale, target) | (state.stalls >= 3))
+    following, chased = chase(state.chased, state.scale, target, sure)
+    following, chased = select(careful & ~sure, (state.scale, state.chased), (following, chased))
+    following = jnp.where(rule.is_unit(problem), target, following)
+    opening = rule.opening(found, found <= level, problem.mean(jnp.abs(state.residual)))
     first = state.steps == 0
     scale = jnp.maximum(jnp.where(first, opening, following), level)
-    gap = jnp.where(first, jnp.maximum(target, level) - scale, chased.gap)
-    chased = select(first, Chase(scale, gap, jnp.zeros_like(scale)), chased)
-    return state._replace(scale=scale, chased=chased, exact=target <= 2 * level)
+    gap = target - jnp.where(first, scale, state.scale)
+    chased = select(first, Chase.at(scale, gap), chased)
+    return state._replace(scale=scale, chased=chased, gap=gap, exact=found <= 2 * level)
 
 
 def _redirect(
@@ -262,6 +300,8 @@ def _redirect(
     heading = gradient + jnp.maximum(momentum, 0) * old.heading
     conjugate = ~renewed & ~state.restart & (dot(heading, gradient) > 0.5 * square)
     reach = jnp.where(renewed, 1, old.reach * positive_or(length, 1))
+    # After one very long step, the next trial must not overflow.
+    reach = jnp.minimum(reach, jnp.finfo(reach.dtype).max * problem.eps / state.scale)
     return _Direction(
         turn,
         jnp.where(conjugate & (momentum < 2), heading, gradient),

@@ -1,57 +1,43 @@
 """The exact, differentiable fit of one task of any shape."""
 
+import functools
+from collections.abc import Callable
+
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from sketchjax.linalg.batching import in_groups
-from sketchjax.linalg.dense import Dense, dot, transposed_dot
-from sketchjax.linalg.whitening import inverse_root, standardise
 from sketchjax.regression.derivatives import differentiable
-from sketchjax.regression.search import Options, Start, search
-from sketchjax.regression.task import Estimate, Task, input_status
-from sketchjax.status import Status
+from sketchjax.regression.rotation import rotation_for
+from sketchjax.regression.row_space import fit_wide
+from sketchjax.regression.search import Options, search
+from sketchjax.regression.task import Estimate, Start, Task
 
 
 def fit_exactly(key: jax.Array, task: Task, options: Options) -> Estimate:
     """The optimum of `task`."""
     count, width = task.matrix.shape
-    if count < width and (task.ridge is None or task.ridge.ndim == 0):
-        return _fit_wide(key, task, options)
+    if count < width and _has_one_ridge(task):
+        return fit_wide(task, options.start, functools.partial(_solve, key, options))
+    return _solve(key, options, task, options.start)[1](task)
+
+
+def _has_one_ridge(task: Task) -> bool:
+    """Whether a rotation of the columns leaves the penalty as it is."""
+    return task.ridge is None or task.ridge.ndim == 0
+
+
+def _solve(
+    key: jax.Array, options: Options, task: Task, start: Start | None
+) -> tuple[jax.Array | None, Callable[[Task], Estimate]]:
+    """The `Solve` of a tall task."""
     solve = in_groups(search, task.shape, task.b.dtype)
-    return differentiable(task, solve(key, *lax.stop_gradient((task, options))))
-
-
-def _fit_wide(key: jax.Array, task: Task, options: Options) -> Estimate:
-    """The least-norm or ridge solution lies in the row space, which makes the problem square."""
-    status = input_status(lax.stop_gradient(task), scan_matrix=True)
-    usable = status < int(Status.NONFINITE)
-    weights = jnp.ones_like(task.b) if task.weights is None else task.weights
-    weights = jnp.where(usable, weights, 1)
-    design = task.design().replace(live=usable & (weights > 0))
-    rough = standardise(*lax.stop_gradient((design, weights)))[0]
-    rows = rough.replace(matrix=task.matrix).take(jnp.arange(len(weights)))[
-        :, : task.matrix.shape[1]
-    ]
-
-    # The centre and the scale of each column move with the data, and the least norm with them.
-    shares = weights / weights.sum()
-    centre = dot(shares, rows) if task.intercept else jnp.zeros_like(rough.shift)
-    rows = jnp.where(weights[:, None] > 0, rows - centre, 0)
-    variance = dot(shares, rows**2)
-    unit = lax.rsqrt(jnp.where(variance > 0, variance, 1))
-    if task.ridge is not None:
-        unit = jnp.where(task.ridge > 0, 1 / rough.gain, unit)
-    rows, gain, shift = rows * unit, rough.gain * unit, rough.shift + centre / rough.gain
-
-    left, singular, _ = jnp.linalg.svd(lax.stop_gradient(rows), full_matrices=False)
-    kept = singular > 64 * jnp.finfo(rows.dtype).eps * singular[0]
-    span = transposed_dot(rows, left * jnp.where(kept, 1 / singular, 0))
-    span = dot(span, inverse_root(transposed_dot(span, span)))
-    if options.start is not None:
-        coef, intercept, scale = options.start
-        start = Start(dot(coef / gain, span), intercept + dot(shift, coef), scale)
-        options = options.replace(start=start)
-    square = fit_exactly(key, task.replace(matrix=Dense(dot(rows, span))), options)
-    coef = gain * dot(span, jnp.nan_to_num(square.coef))
-    return square._replace(coef=coef, intercept=square.intercept - dot(shift, coef)).flagged(status)
+    # A fit that rejects huge rows has no use for a rotation, which costs a copy of A.
+    rotates = task.loss.convex and task.matrix.shape[1] > 1 and _has_one_ridge(task)
+    if not (rotates and (options.rotate or (options.rotate is None and task.design().is_small))):
+        found = solve(key, *lax.stop_gradient((task, options.replace(start=start))))
+        return found.dual, lambda task: differentiable(task, found)
+    rotation = rotation_for(task, always=bool(options.rotate))
+    options = options.replace(start=rotation.of_start(start))
+    found = solve(key, *lax.stop_gradient((rotation.of_task(task), options)))
+    return found.dual, lambda task: rotation.undone(differentiable(rotation.of_task(task), found))

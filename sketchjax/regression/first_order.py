@@ -8,13 +8,15 @@ import optax
 from jax import lax
 
 from sketchjax.linalg.dense import dot
-from sketchjax.regression.descent import Limits, Solution
+from sketchjax.regression.descent import Limits, Solution, imbalance_of
 from sketchjax.regression.problem import Problem, positive_or
 from sketchjax.regression.rough_fit import Guess
-from sketchjax.regression.scale import Chase, ScaleRule, chase, rounding_level, smallest_target
+from sketchjax.regression.scale import Chase, MedianScale, ScaleRule, chase
 
 # The scale is updated, and the optimiser restarted, when the gradient has fallen by this factor.
 _ROUND_GAIN = 1e-2
+# In typical residuals. No row's cost falls by more in a round than it has at this size.
+_CAP = 10
 
 
 def optimise(
@@ -29,28 +31,30 @@ def optimise(
     learning rate suits any data."""
     optimiser = optax.with_extra_args_support(optimiser)
     x, scale, _ = guess
-    unit, zero = smallest_target(problem), jnp.zeros((), x.dtype)
+    no = jnp.zeros((), bool)
 
     def one_round(state: tuple[Solution, Chase]) -> tuple[Solution, Chase]:
         last, chased = state
-        level = rounding_level(problem, last.x, unit)
+        level = problem.rounding.level(last.x)
         target = rule.target(problem, last.residual, last.scale)
-        scale, chased = chase(chased, last.scale, jnp.maximum(target, level))
+        scale, chased = chase(chased, last.scale, jnp.maximum(target, level), last.steps > 0)
         v = last.residual / scale
-        force = jnp.sqrt(
-            problem.mean(problem.loss.psi(v) ** 2) + problem.loss.psi(level / scale) ** 2
-        )
-        force = positive_or(force, 1)
+        force = positive_or(problem.force(last.residual, scale, level), 1)
         # The length of a reweighted least-squares step, were the gradient as large as it can be.
         reach = force / positive_or(problem.mean(jnp.abs(problem.loss.weight(v))), 1)
         stiffness = problem.stiffness(scale)
+
+        # Polyak's rule needs the cost itself. Outliers are capped, or a change would round away.
+        cap = _CAP * (1 + MedianScale().target(problem, v, jnp.ones_like(scale)))
+        base = problem.mean(problem.loss(jnp.clip(v, -cap, cap)))
+        base += 0 if stiffness is None else (stiffness * (last.x / scale) ** 2).sum() / 2
 
         def cost(y: jax.Array) -> jax.Array:
             move = reach * dot(basis, y)
             rise = problem.mean(problem.loss(v - problem.design.times(move)) - problem.loss(v))
             if stiffness is not None:
                 rise += (stiffness * move * (last.x / scale + move / 2)).sum()
-            return rise / (reach * force)
+            return (base + rise) / (reach * force)
 
         def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
             y, memory, value, gradient, steps = carry
@@ -73,15 +77,18 @@ def optimise(
         )
         x = last.x + scale * reach * dot(basis, y)
         steps = jnp.maximum(steps, last.steps + ~converged)
-        return Solution(
-            x, scale, problem.residual(x), steps, converged, target <= 2 * level
-        ), chased
+        exact = target <= 2 * level
+        return Solution(x, scale, problem.residual(x), steps, converged, exact, x), chased
 
     def unfinished(state: tuple[Solution, Chase]) -> jax.Array:
         now = state[0]
         return ~now.converged & (now.steps < limits.max_steps) & jnp.isfinite(now.x).all()
 
-    residual, no = problem.residual(x), jnp.zeros((), bool)
-    scale = positive_or(rule.opening(rule.target(problem, residual, scale)), scale)
-    first = Solution(x, scale, residual, jnp.int32(0), no, no)
-    return lax.while_loop(unfinished, one_round, (first, Chase(scale, zero, zero)))[0]
+    residual = problem.residual(x)
+    target, wide = rule.target(problem, residual, scale), problem.mean(jnp.abs(residual))
+    scale = positive_or(rule.opening(target, target == 0, wide), scale)
+    first = Solution(x, scale, residual, jnp.int32(0), no, no, x)
+    end = lax.while_loop(unfinished, one_round, (first, Chase.at(scale)))[0]
+    gradient = problem.downhill(end.x, end.residual, end.scale)
+    imbalance = imbalance_of(problem, gradient, end.x, end.residual, end.scale, limits.tol)
+    return end._replace(imbalance=imbalance)

@@ -27,6 +27,9 @@ class Vertex(NamedTuple):
     active: jax.Array
     steps: jax.Array
     converged: jax.Array
+    gradient: jax.Array  # what the dual values leave unbalanced in each column
+    gap: jax.Array  # the duality gap per row, in the units of b
+    unique: jax.Array  # the active rows determine x
 
 
 class _Point(NamedTuple):
@@ -35,6 +38,12 @@ class _Point(NamedTuple):
     negative: jax.Array
     up: jax.Array
     down: jax.Array
+
+
+def infeasibility(gradient: jax.Array, basis: jax.Array) -> jax.Array:
+    """What dual values leave of the gradient, over what rounding allows."""
+    eps = jnp.finfo(basis.dtype).eps
+    return jnp.linalg.norm(dot(gradient, basis)) / (eps**0.5 + 20 * eps * jnp.linalg.norm(basis))
 
 
 def interior_point(
@@ -56,7 +65,6 @@ def interior_point(
     design, eps = problem.design, problem.eps
     live = True if problem.weights is None else problem.weights > 0
     present = problem.mean(jnp.ones_like(residual))
-    feasible = eps**0.5 + 20 * eps * jnp.linalg.norm(basis)
 
     def gap(point: _Point) -> jax.Array:
         return problem.mean(point.up * point.positive + point.down * point.negative) / present / 2
@@ -69,7 +77,7 @@ def interior_point(
 
     def pull(point: _Point, values: jax.Array) -> jax.Array:
         pulled = design.transposed_times(problem.weigh(values)) + outside
-        return dot(problem.pull(pulled, start + width * point.move, width), basis)
+        return problem.pull(pulled, start + width * point.move, width)
 
     def advance(point: _Point, change: _Point, share: float) -> _Point:
         def room(*pairs: tuple[jax.Array, jax.Array]) -> jax.Array:
@@ -97,7 +105,7 @@ def interior_point(
                 upper / point.up - point.positive,
                 lower / point.down - point.negative,
             )
-            pulled = pull(point, dual(point) + q * (negative - positive))
+            pulled = dot(pull(point, dual(point) + q * (negative - positive)), basis)
             move = dot(basis, dot(root, dot(pulled, root)))
             shift = q * (negative - positive - design.times(move))
             positive += point.positive * shift / point.up
@@ -127,6 +135,11 @@ def interior_point(
         (first, jnp.int32(0), ~jnp.isfinite(gap(first))),
     )
     psi = dual(point)
-    balanced = jnp.linalg.norm(pull(point, psi)) <= feasible
+    gradient = pull(point, psi)
+    # What a nearly flat edge leaves unbalanced is a small part of one row's pull.
+    edge = eps**0.2 * len(basis) ** 0.5 * jnp.max(problem.weigh(jnp.ones_like(psi))) / problem.total
+    balanced = infeasibility(gradient, basis) <= 1 + edge / eps**0.5
     converged = balanced & (gap(point) <= jnp.maximum(limits.tol, 100 * eps))
-    return Vertex(start + width * point.move, psi, live & (stiffness(point) > 1), steps, converged)
+    active = live & (stiffness(point) > 1)
+    x, unique = start + width * point.move, jnp.ones((), bool)
+    return Vertex(x, psi, active, steps, converged, gradient, width * gap(point), unique)

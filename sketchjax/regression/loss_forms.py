@@ -235,6 +235,9 @@ class RoundedPower(Loss):
     def __init__(self, p: Any) -> None:
         self.p = p
 
+    def traits(self) -> Traits:
+        return Traits(power=self.p)
+
     def _square(self, v: ArrayLike) -> jax.Array:
         dtype = jnp.result_type(v)
         rounding = jnp.where(self.p < 2, 1, 1e-30).astype(dtype)

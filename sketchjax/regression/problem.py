@@ -12,6 +12,7 @@ from sketchjax.linalg.formed_design import formed
 from sketchjax.linalg.whitening import in_basis, raw_design
 from sketchjax.losses import Loss
 from sketchjax.regression.loss_forms import traits_of
+from sketchjax.regression.rounding import Rounding
 from sketchjax.tracing import pytree
 
 
@@ -29,7 +30,8 @@ class Problem:
     total: jax.Array
     loss: Loss
     penalty: jax.Array | None
-    degree: jax.Array | None = None  # None means 2
+    degree: jax.Array | None  # None means 2
+    rounding: Rounding
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
@@ -56,13 +58,14 @@ class Problem:
         return self.weigh(values * (1 / self.total)).sum()
 
     def residual(self, x: jax.Array) -> jax.Array:
-        return self.b - self.design.times(x)
+        """b − Z @ x. A huge row that x fits as well as rounding lets it has none."""
+        return self.rounding.flushed(self.b - self.design.times(x), self.b, x)
 
     def stiffness(self, scale: jax.Array) -> jax.Array | None:
         """The penalty's Hessian beside that of mean(M(v))."""
         if self.penalty is None or self.degree is None:
             return self.penalty
-        return self.penalty * scale ** (2 - self.degree)
+        return self.penalty * jnp.minimum(scale ** (2 - self.degree), jnp.finfo(scale.dtype).max)
 
     def pull(self, pulled: jax.Array, x: jax.Array, scale: jax.Array) -> jax.Array:
         """The downhill gradient in x/s, from `pulled` = Zᵀ(weights·ψ(v))."""
@@ -73,6 +76,11 @@ class Problem:
         """Minus the gradient in x/s, over s^degree."""
         psi = self.weigh(self.loss.psi(residual / scale))
         return self.pull(self.design.transposed_times(psi), x, scale)
+
+    def force(self, residual: jax.Array, scale: jax.Array, level: jax.Array) -> jax.Array:
+        """The root mean square of ψ, with residuals at no less than the `level` of rounding."""
+        psi = self.loss.psi(residual / scale)
+        return jnp.sqrt(self.mean(psi**2) + self.loss.psi(level / scale) ** 2)
 
     def penalised(self, gram: jax.Array, basis: jax.Array, scale: jax.Array) -> jax.Array:
         """The Hessian in `basis`, from the weighted Gram matrix in that basis."""

@@ -4,6 +4,8 @@ After Portnoy and Koenker, the other rows keep their signs and enter as one line
 has changed at the solution, it is the optimum of the whole problem.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -13,15 +15,27 @@ from sketchjax.linalg.dense_design import DenseDesign
 from sketchjax.linalg.design import Design
 from sketchjax.linalg.selection import middle_values
 from sketchjax.linalg.sharding import running_total
+from sketchjax.regression.crossover import cross_over
 from sketchjax.regression.descent import Limits, Solution
-from sketchjax.regression.interior_point import Vertex, interior_point
+from sketchjax.regression.interior_point import Vertex, infeasibility, interior_point
+from sketchjax.regression.loss_forms import quantile_level
 from sketchjax.regression.problem import Problem, positive_or
 from sketchjax.regression.reduction import row_norms
-from sketchjax.regression.scale import rounding_level, smallest_target
+from sketchjax.tracing import select, when
 
 _BAND_ROUNDS = 4
 _FULL_ROUNDS = 3
 _BAND_STEPS = 50
+# Each finer round gains half of the digits, and float32 spans ten times its digits.
+_FINER_ROUNDS = 24
+# The gap that an interior point can reach, over the typical residual.
+_GAP_ROUNDINGS = 200
+
+
+class _Round(NamedTuple):
+    vertex: Vertex
+    width: jax.Array  # to go on from `vertex` with, or 0 for a cold start
+    cost: jax.Array  # the share of the rounds that is spent
 
 
 def band_size(design: Design) -> int | None:
@@ -35,42 +49,66 @@ def solve_exactly(
     key: jax.Array,
     problem: Problem,
     basis: jax.Array,
-    tau: jax.Array,
+    share: jax.Array,
     smooth: Solution,
     limits: Limits,
 ) -> Vertex:
-    """The optimum, from the minimiser of `RoundedCheck`."""
-    residual = problem.residual(smooth.x)
-    level = rounding_level(problem, smooth.x, smallest_target(problem))
+    """The optimum, from the minimiser of `RoundedCheck`. The `share` quantile of |r| is typical."""
+    tau, residual = quantile_level(problem.loss), problem.residual(smooth.x)
+    level = problem.rounding.level(smooth.x)
     width = jnp.where(smooth.converged, smooth.scale, problem.mean(jnp.abs(residual)))
     width = jnp.maximum(width, level)
 
     def on_all_rows(earlier: Vertex) -> Vertex:
-        def attempt(state: tuple[Vertex, jax.Array]) -> tuple[Vertex, jax.Array]:
-            last, rounds = state
+        def attempt(state: _Round) -> _Round:
+            last, cold = state.vertex, state.width == 0
             # After a failure, go on from the cheapest point known, with no trust in its width.
-            cold = (rounds > 0) | ~smooth.converged
-            points = jnp.stack([smooth.x, last.x, jnp.zeros_like(last.x)])
-            residuals = problem.b - problem.design.times(points.T).T
+            points = jnp.stack([last.x, smooth.x, jnp.zeros_like(last.x)])
+            residuals = jax.vmap(problem.residual)(points)
             costs = jax.vmap(problem.mean)(problem.loss(residuals))
             best = jnp.where(cold, jnp.argmin(jnp.nan_to_num(costs, nan=jnp.inf)), 0)
-            unit = jnp.where(
-                cold, positive_or(problem.mean(jnp.abs(residuals[best])), level), width
-            )
+            unit = positive_or(problem.mean(jnp.abs(residuals[best])), level)
+            unit = jnp.where(cold, unit, state.width)
             found = interior_point(
                 problem, basis, tau, points[best], residuals[best], unit, limits, cold=cold
             )
-            return found._replace(steps=last.steps + found.steps), rounds + 1
+            # The gap is relative to the unit. If outliers have set that, a finer one follows.
+            sizes = jnp.abs(problem.residual(found.x))
+            typical = middle_values(sizes, problem.weights, unit, rtol=0.5, share=share)[1]
+            allowed = jnp.maximum(limits.tol, _GAP_ROUNDINGS * problem.eps) * typical
+            coarse = found.converged & (found.gap > allowed + problem.rounding.level(found.x))
+            finer = jnp.where(coarse, jnp.maximum(typical, found.gap / problem.eps**0.5), 0)
+            found = found._replace(
+                steps=last.steps + found.steps, converged=found.converged & ~coarse
+            )
+            return _Round(
+                found, finer, state.cost + jnp.where(coarse, 1 / _FINER_ROUNDS, 1 / _FULL_ROUNDS)
+            )
 
         finite = jnp.isfinite(problem.mean(residual))
-        return lax.while_loop(
-            lambda state: ~state[0].converged & (state[1] < _FULL_ROUNDS) & finite,
+        warm = smooth.converged
+        start = earlier._replace(x=jnp.where(warm, smooth.x, earlier.x))
+        vertex = lax.while_loop(
+            lambda state: ~state.vertex.converged & (state.cost < 0.99) & finite,
             attempt,
-            (earlier, jnp.int32(0)),
-        )[0]
+            _Round(select(earlier.converged, earlier, start), warm * width, jnp.zeros_like(width)),
+        ).vertex
+        # Ties can hide a missing row from a count, but a look at all the rows costs a pass.
+        doubtful = vertex.active.sum() != (basis != 0).any(0).sum()
+        before = infeasibility(vertex.gradient, basis)
+        doubtful |= (before > 1) | problem.design.is_small
 
-    none = jnp.zeros(len(residual), bool)
-    first = Vertex(smooth.x, jnp.zeros_like(residual), none, jnp.int32(0), jnp.zeros((), bool))
+        def finish(vertex: Vertex) -> Vertex:
+            crossed = cross_over(problem, basis, vertex, smooth.scale)
+            return select(infeasibility(crossed.gradient, basis) <= 1, crossed, vertex)
+
+        vertex = when(vertex.converged & doubtful, finish, vertex)
+        return vertex._replace(
+            converged=vertex.converged & (infeasibility(vertex.gradient, basis) <= 1)
+        )
+
+    none, no = jnp.zeros(len(residual), bool), jnp.zeros((), bool)
+    first = Vertex(smooth.x, 0 * residual, none, jnp.int32(0), no, smooth.x, width, ~no)
     size = band_size(problem.design)
     if size is None:
         return on_all_rows(first)
@@ -96,12 +134,11 @@ def solve_exactly(
         moved = problem.residual(found.x)
         crossed = ~member & (moved * jnp.sign(signs) < -level)
         places = jnp.where(inside, rows, len(residual))
-        vertex = Vertex(
-            found.x,
-            signs.at[places].set(found.dual, mode="drop"),
-            jnp.zeros_like(member).at[places].set(found.active, mode="drop"),
-            last.steps + found.steps,
-            found.converged & ~crossed.any(),
+        vertex = found._replace(
+            dual=signs.at[places].set(found.dual, mode="drop"),
+            active=jnp.zeros_like(member).at[places].set(found.active, mode="drop"),
+            steps=last.steps + found.steps,
+            converged=found.converged & ~crossed.any() & smooth.converged,
         )
         return vertex, moved, jnp.where(found.converged, rounds + 1, _BAND_ROUNDS)
 

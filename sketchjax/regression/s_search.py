@@ -20,7 +20,7 @@ from sketchjax.regression.levels import level_columns, regain_levels
 from sketchjax.regression.problem import Problem, positive_or
 from sketchjax.regression.reduction import row_norms
 from sketchjax.regression.rough_fit import Guess, damped_solve, rough_fit
-from sketchjax.regression.scale import S_LOSS, MedianScale, SScale, bisquare, smallest_target
+from sketchjax.regression.scale import S_LOSS, MedianScale, ScaleRule, bisquare
 from sketchjax.sketches.noise import uniforms
 from sketchjax.sketches.row_sample import draw
 from sketchjax.tracing import when
@@ -37,7 +37,7 @@ _DISTINCT = 0.35
 
 
 def s_start(
-    key: jax.Array, problem: Problem, tamed: jax.Array | None, basis: jax.Array, rule: SScale
+    key: jax.Array, problem: Problem, tamed: jax.Array | None, basis: jax.Array, rule: ScaleRule
 ) -> Guess:
     """The x with the least S-scale that the search finds. `basis` whitens the `tamed` weights."""
     assert tamed is not None
@@ -54,12 +54,12 @@ def s_start(
     rows, b, weights = Dense(design.take(chosen)), problem.b[chosen], shares * own[chosen]
     sample = problem.on_rows(
         Dense(jnp.clip(dot(rows.values, basis), -_HUGE, _HUGE)), b, weights
-    ).replace(penalty=None)
+    ).replace(penalty=None, rounding=problem.rounding.in_basis(basis))
     stride = max(len(b) // max(400, 8 * width), 1)
     few = sample.on_rows(
         Dense(sample.design.matrix.values[::stride]), b[::stride], weights[::stride]
     )
-    least = smallest_target(sample) * sample.eps
+    least = problem.rounding.unit * problem.eps
 
     def refine(
         data: Problem, y: jax.Array, scale: jax.Array, weights: jax.Array, steps: int

@@ -6,11 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sketchjax.linalg.dense import dot
 from sketchjax.linalg.selection import middle_values, weighted_median
 from sketchjax.losses import Tukey
 from sketchjax.regression.problem import Problem, positive_or
-from sketchjax.tracing import pytree
+from sketchjax.tracing import pytree, when
 
 #: The median of |N(0, 1)|.
 NORMAL_MAD = 0.6744897501960817
@@ -20,6 +19,12 @@ S_LOSS = Tukey(1.54764)
 _LARGEST_DROP = 10
 # Right after a drop the solution lags, and its target would undo the drop.
 _LARGEST_RISE = 1.5
+# A gradient this small, beside the relative gap, is too small to turn the gap's sign.
+_SURE = 0.003
+# With fewer rows to spare than this share, the residuals say nothing about the noise.
+_SPARE_ROWS = 0.1
+# The logarithm of the largest term of a sum of powers stays this close to 0.
+_POWER_RANGE = 3
 
 
 class ScaleRule:
@@ -29,9 +34,13 @@ class ScaleRule:
         """The scale for `residual`. `scale` is a positive guess."""
         raise NotImplementedError
 
-    def opening(self, target: jax.Array) -> jax.Array:
-        """The scale to start an iteration from."""
+    def opening(self, target: jax.Array, exact: jax.Array, wide: jax.Array) -> jax.Array:
+        """The scale to start from. At a start that is `exact`, the mean residual is `wide`."""
         return target
+
+    def is_unit(self, problem: Problem) -> jax.Array | bool:
+        """Whether the fit does not depend on the scale, which may then jump to its target."""
+        return False
 
     def equation(self, problem: Problem, residual: jax.Array, scale: jax.Array) -> jax.Array:
         """A differentiable number that is zero at the right scale."""
@@ -48,20 +57,89 @@ class FixedScale(ScaleRule):
 
 @pytree
 class MedianScale(ScaleRule):
-    """`factor` times the weighted median of |r|."""
+    """`factor` times the weighted median of |r|, or its quantile at `share`."""
 
     factor: jax.Array | float = 1 / NORMAL_MAD
+    share: jax.Array | float = 0.5
 
     def target(self, problem: Problem, residual: jax.Array, scale: jax.Array) -> jax.Array:
-        low, high = middle_values(jnp.abs(residual), problem.weights, scale / self.factor)
+        guess = scale / self.factor
+        low, high = middle_values(jnp.abs(residual), problem.weights, guess, share=self.share)
         return self.factor * (low + high) / 2
 
-    def opening(self, target: jax.Array) -> jax.Array:
-        return target / jnp.minimum(self.factor, 1)
+    def opening(self, target: jax.Array, exact: jax.Array, wide: jax.Array) -> jax.Array:
+        # A start that fits most rows need not be the limit s → 0.
+        return jnp.where(exact, wide, target / jnp.minimum(self.factor, 1))
 
     def equation(self, problem: Problem, residual: jax.Array, scale: jax.Array) -> jax.Array:
-        median = weighted_median(jnp.abs(residual), problem.weights, scale / self.factor)
-        return (scale - self.factor * median) / lax.stop_gradient(scale)
+        size = weighted_median(jnp.abs(residual), problem.weights, scale / self.factor, self.share)
+        return (scale - self.factor * size) / lax.stop_gradient(scale)
+
+
+@pytree
+class UnlessSaturated(ScaleRule):
+    """`rule`, unless the fit is `saturated`. The scale is then the `spread` of the targets."""
+
+    rule: ScaleRule
+    saturated: jax.Array
+    spread: jax.Array
+
+    @classmethod
+    def of(cls, rule: ScaleRule, problem: Problem, saturated: jax.Array) -> "UnlessSaturated":
+        none = jnp.zeros((), problem.b.dtype)
+        spread = when(saturated, lambda _: _spread_of_targets(problem), none)
+        return cls(rule, spread > 0, spread)
+
+    def target(self, problem: Problem, residual: jax.Array, scale: jax.Array) -> jax.Array:
+        return jnp.where(self.saturated, self.spread, self.rule.target(problem, residual, scale))
+
+    def opening(self, target: jax.Array, exact: jax.Array, wide: jax.Array) -> jax.Array:
+        return self.rule.opening(target, exact, wide)
+
+    def equation(self, problem: Problem, residual: jax.Array, scale: jax.Array) -> jax.Array:
+        held = (scale - self.spread) / lax.stop_gradient(scale)
+        return jnp.where(self.saturated, held, self.rule.equation(problem, residual, scale))
+
+
+def _spread_of_targets(problem: Problem) -> jax.Array:
+    """The scale of a fit with no slopes. Where most targets are equal, their mean deviation."""
+    b, weights = problem.b, problem.weights
+    guess = lax.stop_gradient(positive_or(problem.mean(jnp.abs(b)), 1))
+    if problem.design.intercept:
+        sides = jnp.stack([jnp.where(b > 0, b, 0), jnp.where(b < 0, -b, 0)])
+        above, below = jax.vmap(lambda side: weighted_median(side, weights, guess))(sides)
+        b -= above - below
+    return (
+        positive_or(weighted_median(jnp.abs(b), weights, guess), problem.mean(jnp.abs(b)))
+        / NORMAL_MAD
+    )
+
+
+def median_share(count: jax.Array, rank: jax.Array, freedom: jax.Array) -> jax.Array:
+    """Which quantile of |r| is typical, for `count` observations of which the fit uses `freedom`.
+
+    A fit can pass through `rank` rows. If that is most of them, the median residual is zero
+    whatever the noise, so the median of the others takes its place.
+    """
+    return jnp.where((2 * freedom > count) & (rank < count), (1 + rank / count) / 2, 0.5)
+
+
+def estimated_scale(
+    problem: Problem, count: jax.Array, rank: jax.Array, freedom: jax.Array
+) -> ScaleRule:
+    """The default rule. The arguments are those of `median_share`."""
+    crowded = 2 * freedom > count
+    rule: ScaleRule
+    if problem.loss.convex:
+        rule = MedianScale(share=median_share(count, rank, freedom))
+    else:
+        # Σ w·ρ(r/s) = (Σw − rank)/2, as a mean.
+        used = jnp.where((2 * rank > count) & ~crowded, jnp.round(freedom), rank)
+        rule = SScale(jnp.maximum(count - used, 0.5) / count / 2)
+    if problem.penalty is None:
+        return rule
+    saturated = crowded & (rank > (1 - _SPARE_ROWS) * count) & (problem.penalty > 0).any()
+    return UnlessSaturated.of(rule, problem, saturated)
 
 
 @pytree
@@ -71,7 +149,13 @@ class PowerScale(MedianScale):
     def target(self, problem: Problem, residual: jax.Array, scale: jax.Array) -> jax.Array:
         assert problem.degree is not None
         width = super().target(problem, residual, scale)
-        return jnp.where(problem.degree < 2, width, jnp.abs(residual).max() * self.factor)
+        largest = jnp.where(problem.weigh(residual) != 0, jnp.abs(residual), 0).max()
+        # A new unit would undo the preconditioner, so the old one stays while it serves.
+        serves = jnp.abs(problem.degree * jnp.log(largest / scale)) < _POWER_RANGE
+        return jnp.where(problem.degree < 2, width, jnp.where(serves, scale, largest))
+
+    def is_unit(self, problem: Problem) -> jax.Array:
+        return jnp.asarray(problem.degree) >= 2
 
 
 @pytree
@@ -91,6 +175,7 @@ class SScale(ScaleRule):
             # A step across most of the bracket could cycle.
             short = jnp.abs(change) <= 0.7 * jnp.log(high / low)
             moved = jnp.where(short, scale * jnp.exp(change), jnp.sqrt(low) * jnp.sqrt(high))
+            moved = jnp.where(jnp.isnan(excess), jnp.nan, moved)
             return moved, low, high, jnp.abs(change), rounds + 1
 
         # Where most residuals are zero there is no root, and the search heads for 0.
@@ -111,18 +196,31 @@ def bisquare(v: jax.Array) -> jax.Array:
 
 
 class Chase(NamedTuple):
-    """The last scale, how far its target lay from it, and the secant's step length there."""
+    """The last scale that was judged, how far its target lay from it, and the secant's step length.
+
+    The fixed point lies between `low` and `high`.
+    """
 
     scale: jax.Array
     gap: jax.Array
     stretch: jax.Array
+    low: jax.Array
+    high: jax.Array
+
+    @classmethod
+    def at(cls, scale: jax.Array, gap: jax.Array | float = 0.0) -> "Chase":
+        zero = jnp.zeros_like(scale)
+        return cls(scale, zero + gap, zero, zero, zero + jnp.inf)
 
 
-def chase(last: Chase, scale: jax.Array, target: jax.Array) -> tuple[jax.Array, Chase]:
+def chase(
+    last: Chase, scale: jax.Array, target: jax.Array, sure: jax.Array
+) -> tuple[jax.Array, Chase]:
     """The next scale of the fixed-point iteration s = target(s).
 
-    The plain iteration is linear and can be very slow or cycle. A secant step replaces it where
-    two slopes in a row agree, or where it overshoots.
+    The plain iteration is linear and can be very slow or cycle. A secant step replaces it where two
+    slopes in a row agree, or where it overshoots. If the fit at `scale` is solved so well that the
+    sign of the gap is `sure`, that narrows a bracket, in which bisection replaces poor steps.
     """
     gap = target - scale
     moved = (scale != last.scale) & (gap != last.gap)
@@ -131,20 +229,21 @@ def chase(last: Chase, scale: jax.Array, target: jax.Array) -> tuple[jax.Array, 
     overshot = jnp.sign(gap) * last.gap < 0
     overshot &= (jnp.abs(gap) > 0.5 * jnp.abs(last.gap)) & (stretch > 0) & (stretch < 1)
     # A negative stretch means that the fixed point nearby repels, so move on faster.
-    factor = jnp.where(steady | overshot, jnp.clip(jnp.abs(stretch), 0.05, 1e4), 1)
+    secant = steady | overshot | (sure & (stretch > 0))
+    factor = jnp.where(secant, jnp.clip(jnp.abs(stretch), 0.05, 1e4), 1)
     following = jnp.clip(scale + factor * gap, scale / _LARGEST_DROP, scale * _LARGEST_RISE)
-    return following, Chase(scale, gap, stretch)
+
+    low = jnp.where(sure & (gap > 0), scale, last.low)
+    high = jnp.where(sure & (gap < 0), scale, last.high)
+    closed = sure & (low > 0) & (high < jnp.inf)
+    poor = (following <= low) | (following >= high) | (jnp.abs(gap) > 0.5 * jnp.abs(last.gap))
+    following = jnp.where(closed & poor & (gap != 0), jnp.sqrt(low) * jnp.sqrt(high), following)
+    # A bracket that has shrunk to nothing held a wrong sign.
+    empty = high <= low * (1 + 4 * jnp.finfo(scale.dtype).eps)
+    low, high = jnp.where(empty, 0, low), jnp.where(empty, jnp.inf, high)
+    return following, Chase(scale, gap, stretch, low, high)
 
 
-def smallest_target(problem: Problem) -> jax.Array:
-    """The least |b| that is not zero, or 1: a unit for b that no outlier can inflate."""
-    smallest = jnp.where(problem.weigh(problem.b) != 0, jnp.abs(problem.b), jnp.inf).min()
-    info = jnp.finfo(smallest.dtype)
-    return jnp.where(jnp.isfinite(smallest), jnp.maximum(smallest, info.tiny / info.eps), 1)
-
-
-def rounding_level(problem: Problem, x: jax.Array, unit: jax.Array) -> jax.Array:
-    """The residual that rounding alone gives at x. A scale this small means an exact fit."""
-    design = problem.design
-    shifts = jnp.pad(jnp.abs(design.shift * design.gain), (0, int(design.intercept)))
-    return problem.eps * (dot(jnp.abs(x), 1 + shifts / 4) + unit)
+def is_sure(error: jax.Array, scale: jax.Array, target: jax.Array) -> jax.Array:
+    """Whether a fit whose gradient is down to `error` tells on which side the fixed point lies."""
+    return error * scale <= _SURE * jnp.abs(target - scale)

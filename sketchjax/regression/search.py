@@ -2,27 +2,25 @@
 
 import dataclasses
 import functools
-import math
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
-from jax import lax
 
 from sketchjax.linalg.dense import dot, row_sums
 from sketchjax.linalg.dense_design import DenseDesign
 from sketchjax.linalg.formed_design import formed
-from sketchjax.linalg.whitening import Whitening, in_basis, inverse_root, whiten
+from sketchjax.linalg.typical import dominated, typical_indices
+from sketchjax.linalg.whitening import Whitening, data_rounding, whiten
+from sketchjax.regression.continuation import raise_power, sharpen_kinks, with_power_up_to
+from sketchjax.regression.coordinates import Coordinates
 from sketchjax.regression.descent import Limits, Solution, descend
 from sketchjax.regression.first_order import optimise
 from sketchjax.regression.gross_rows import tamed_weights
 from sketchjax.regression.loss_forms import (
     RoundedCheck,
-    RoundedKinks,
     is_linear_program,
-    kink_width,
     quantile_level,
     traits_of,
 )
@@ -37,9 +35,18 @@ from sketchjax.regression.scale import (
     MedianScale,
     PowerScale,
     ScaleRule,
-    SScale,
+    estimated_scale,
+    median_share,
 )
-from sketchjax.regression.task import Task, input_status, objective, pose, row_count
+from sketchjax.regression.task import (
+    Start,
+    Task,
+    coordinates_for,
+    input_status,
+    objective,
+    pose,
+    row_count,
+)
 from sketchjax.sketches import Sketch, uniform_sample
 from sketchjax.status import Status
 from sketchjax.tracing import pytree, select, static, when
@@ -49,16 +56,8 @@ _SMALLEST_SAMPLE = 2000
 _SAMPLE_CURVATURE_FLOOR = 1e-3
 # Up to this many entries a step is so cheap that the default tolerance is tighter.
 _SMALL_PROBLEM = 1 << 20
-# Each stage rounds a kink over this share of the last width.
-_SHARPENING = 0.2
-
-
-class Start(NamedTuple):
-    """An earlier fit."""
-
-    coef: jax.Array
-    intercept: jax.Array
-    scale: jax.Array
+# A direction is strained if rounding changes it by this share.
+_STRAINED = 1e-3
 
 
 @pytree
@@ -70,6 +69,8 @@ class Options:
     tol: jax.Array | None = None
     max_steps: jax.Array | None = None
     solver: optax.GradientTransformation | None = static(default=None)
+    #: Whether to rotate the columns. None does so where a small A needs it.
+    rotate: bool | None = static(default=None)
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
@@ -86,9 +87,8 @@ class Found(NamedTuple):
     """The optimum in standardised columns, and what its derivative needs."""
 
     shift: jax.Array
-    gain: jax.Array
-    basis: jax.Array
-    null: jax.Array  # orthonormal or zero columns: the directions that nothing determines
+    coordinates: Coordinates
+    spread: jax.Array  # the scale that the coordinates were chosen for
     x: jax.Array
     scale: jax.Array
     exact: jax.Array
@@ -100,6 +100,7 @@ class Found(NamedTuple):
     s_estimate: jax.Array | None = None  # the x that sets an MM-estimate's scale
     dual: jax.Array | None = None  # of a linear program
     active: jax.Array | None = None
+    unique: jax.Array | None = None
 
 
 def search(key: jax.Array, task: Task, options: Options) -> Found:
@@ -115,17 +116,19 @@ def search(key: jax.Array, task: Task, options: Options) -> Found:
     tamed = tamed_weights(task)
     raw = formed(task.design())
     white = whiten(raw, tamed, thorough=thorough)
-    design = raw.replace(shift=white.shift, gain=white.gain, precise=quadratic)
-    problem = pose(task, design)
-    spread = positive_or(problem.mean(jnp.abs(problem.b)), 1)
-    basis = solver_basis(problem, white.basis, white.kept, spread)
-    rank, null = white.kept.sum(dtype=jnp.int32), free_directions(problem, white)
+    b = task.b if raw.live is None else jnp.where(raw.live, task.b, 0)
+    shares = 1 / task.total if task.weights is None else task.weights / task.total
+    spread = positive_or((jnp.abs(b) * shares).sum(), 1)
+    frame = coordinates_for(task, white, spread)
+    design = raw.replace(shift=white.shift, gain=frame.gain, precise=quadratic)
+    problem, basis, rank = pose(task, design), frame.basis, white.kept.sum(dtype=jnp.int32)
+    estimated = scale_rule(task, problem, rank, frame.freedom)
 
     x, scale = jnp.zeros_like(basis[0]), spread
     if options.start is not None:
         given = design.from_coefficients(options.start.coef, options.start.intercept)
         # Whatever lies in the null space would stay there.
-        given -= dot(null, dot(given, null))
+        given = frame.least_norm(given)
         x = jnp.where(jnp.isfinite(given).all(), given, x)
         scale = scale if task.loss.scale_free else positive_or(options.start.scale, scale)
 
@@ -133,52 +136,71 @@ def search(key: jax.Array, task: Task, options: Options) -> Found:
     guess = Guess(jnp.where(valid, x, jnp.nan), scale, jnp.ones_like(scale))
     extras: dict[str, jax.Array] = {}
     if is_linear_program(task.loss):
-        solution, extras = _solve_kinked(key, problem, basis, guess, options)
+        share = median_share(row_count(task.weights, len(b), b.dtype), rank, frame.freedom)
+        solution, extras = _solve_kinked(key, problem, basis, share, guess, options)
     elif task.loss.convex:
-        rule = _convex_rule(task, spread)
+        rule = estimated if task.estimates_scale else _convex_rule(task, spread)
         guess = _sketched_start(key, problem, basis, rule, guess, options) or guess
         solution = _finish(problem, basis, rule, guess, options)
     else:
-        scale_rule = s_rule(task, rank)
         # A failed or missing earlier fit leaves no start that could be trusted.
-        search_start = functools.partial(s_start, key, problem, tamed, basis, scale_rule)
+        search_start = functools.partial(s_start, key, problem, tamed, basis, estimated)
         if options.start is None:
             guess = search_start()
         else:
             guess = when(~jnp.isfinite(options.start.coef).all(), lambda _: search_start(), guess)
-        solution, extras = _solve_redescending(task, problem, basis, scale_rule, guess, options)
+        solution, extras = _solve_redescending(task, problem, basis, estimated, guess, options)
 
     evaluated = solution.x if solution.last_step is None else solution.x - solution.last_step
     coef = design.to_coefficients(evaluated)[0]
     cost = objective(task, solution.residual, coef, solution.scale)
     exact = solution.exact & task.estimates_scale
     outcome = jnp.where(exact, jnp.int32(Status.EXACT_FIT), jnp.int32(Status.CONVERGED))
-    outcome = jnp.where(solution.converged, outcome, int(Status.MAX_STEPS))
+    optimal = solution.converged & _is_stationary(solution, problem, white)
+    outcome = jnp.where(optimal, outcome, int(Status.MAX_STEPS))
+    if task.loss.convex and task.matrix.shape[1] > 1:
+        outcome = jnp.where(_hides_rank(task, problem, white), int(Status.UNEVEN_ROWS), outcome)
     finite = jnp.isfinite(row_sums(solution.x)) & ~jnp.isnan(cost)
     status = jnp.where(valid, jnp.where(finite, outcome, int(Status.NONFINITE)), status)
     if design.blocks > 1 and task.weights is None:
         extras["residual"] = solution.residual
     return Found(
-        white.shift, white.gain, basis, null, solution.x, solution.scale, exact, cost, rank,
+        white.shift, frame, spread, solution.x, solution.scale, exact, cost, rank,
         solution.steps, status, **extras,
     )  # fmt: skip
 
 
-def free_directions(problem: Problem, white: Whitening) -> jax.Array:
-    """Columns that span the directions in which neither the data nor a ridge holds x."""
-    free = ~white.kept if problem.penalty is None else ~white.kept & ~(problem.penalty > 0).any()
-    return white.basis * free
+def _is_stationary(solution: Solution, problem: Problem, white: Whitening) -> jax.Array:
+    """Whether the gradient vanishes in every column, and not only in the solver's basis.
+
+    A column may keep as much of it as its own rounding gives.
+    """
+    rounding = data_rounding(white.shift, white.gain).sum() * ~white.kept.all()
+    return (solution.imbalance <= 1 + rounding * problem.eps ** (-1 / 3)).all()
 
 
-def solver_basis(
-    problem: Problem, basis: jax.Array, kept: jax.Array, scale: jax.Array
-) -> jax.Array:
-    """Whitens the data and the penalty together. Without a penalty, the null space drops out."""
-    stiffness = problem.stiffness(scale)
-    if stiffness is None:
-        return basis * kept
-    basis *= kept | (stiffness > 0).any()
-    return dot(basis, inverse_root(jnp.diag(kept.astype(basis.dtype)) + in_basis(stiffness, basis)))
+def _hides_rank(task: Task, problem: Problem, white: Whitening) -> jax.Array:
+    """Whether a few rows are so large that a direction which the others determine is lost."""
+    count, width = task.matrix.shape
+    strained = ~white.kept | (row_sums(white.basis.T**2) * problem.eps**2 > _STRAINED**2)
+
+    def judge(_: jax.Array) -> jax.Array:
+        live = None if task.weights is None else (task.weights > 0).astype(task.b.dtype)
+        indices = typical_indices(count, live)
+        heft = jnp.sqrt(problem.weigh(jnp.ones_like(task.b))[indices] / problem.total)[:, None]
+        rows = task.design().replace(shift=white.shift, gain=white.gain).take(indices)[:, :width]
+        # Differences leave out the intercept.
+        rows -= task.intercept * rows[jnp.argmin(jnp.abs(rows).sum(1))]
+        directions = white.basis[:width] * strained
+        directions /= positive_or(jnp.abs(directions).max(0), 1)
+        affected = dominated(jnp.abs(rows) * heft)[:, None] & (
+            jnp.abs(directions) > problem.eps**0.5
+        )
+        directions *= affected
+        seen = jnp.abs(dot(rows, directions)) > _STRAINED * dot(jnp.abs(rows), jnp.abs(directions))
+        return ((seen.sum(0) > 2) & (affected.sum(0) > 1)).any()
+
+    return when(strained.any(), judge, jnp.zeros((), bool))
 
 
 def _convex_rule(task: Task, spread: jax.Array) -> ScaleRule:
@@ -190,13 +212,14 @@ def _convex_rule(task: Task, spread: jax.Array) -> ScaleRule:
         return FixedScale(traits.check.width)
     if task.loss.scale_free:
         return FixedScale(spread if traits.quadratic else jnp.ones_like(spread))
-    return MedianScale() if task.scale is None else FixedScale(task.scale)
+    assert task.scale is not None
+    return FixedScale(task.scale)
 
 
-def s_rule(task: Task, rank: jax.Array) -> SScale:
-    """Σ w·ρ(r/s) = (Σw − rank)/2, as a mean."""
+def scale_rule(task: Task, problem: Problem, rank: jax.Array, freedom: jax.Array) -> ScaleRule:
+    """The rule for a scale that is estimated."""
     count = row_count(task.weights, len(task.b), task.b.dtype)
-    return SScale(jnp.maximum(count - rank, 0.5) / count / 2)
+    return estimated_scale(problem, count, rank, freedom)
 
 
 def _sketched_start(
@@ -224,6 +247,7 @@ def _sketched_start(
     else:
         # Plain reweighting is slow or diverges for powers and quantiles.
         limits = Limits(3e-3, 30)
+        small = small if traits_of(small.loss).power is None else with_power_up_to(2, small)
         x, scale, *_ = descend(small, basis, rule, guess, limits, floor=_SAMPLE_CURVATURE_FLOOR)
         found = Guess(x, scale, guess.reach)
     return select(jnp.isfinite(row_sums(found.x)) & (found.scale > 0), found, guess)
@@ -243,36 +267,16 @@ def _finish(
         return optimise(options.solver, problem, basis, rule, guess, limits)
     tol = max(1e-12 if count * width <= _SMALL_PROBLEM else 2e-8, 8 * eps)
     limits = options.limits(0.0 if problem.quadratic else tol, 500)
-    if traits_of(problem.loss).kinked:
-        return _sharpen(problem, basis, rule, guess, limits)
-    return descend(problem, basis, rule, guess, limits)
-
-
-def _sharpen(
-    problem: Problem, basis: jax.Array, rule: ScaleRule, guess: Guess, limits: Limits
-) -> Solution:
-    """Continuation: each solution starts the next, whose kinks are rounded over less."""
-    assert isinstance(problem.loss, RoundedKinks)
-    formula, narrowest = problem.loss.formula, kink_width(basis.dtype)
-    stages = math.ceil(math.log(narrowest, _SHARPENING))
-    widths = np.geomspace(1, narrowest, stages + 1, dtype=basis.dtype)
-
-    def stage(last: Solution, width: jax.Array) -> tuple[Solution, None]:
-        rounded = problem.replace(loss=RoundedKinks(formula, width))
-        tol = jnp.maximum(limits.tol, problem.eps / width)
-        start = Guess(last.x, last.scale, guess.reach)
-        found = descend(rounded, basis, rule, start, Limits(tol, limits.max_steps))
-        return found._replace(steps=last.steps + found.steps), None
-
-    no = jnp.zeros((), bool)
-    first = Solution(guess.x, guess.scale, problem.b, jnp.int32(0), no, no, guess.x)
-    return lax.scan(stage, first, widths)[0]
+    traits = traits_of(problem.loss)
+    solve = sharpen_kinks if traits.kinked else descend if traits.power is None else raise_power
+    return solve(problem, basis, rule, guess, limits)
 
 
 def _solve_kinked(
     key: jax.Array,
     problem: Problem,
     basis: jax.Array,
+    share: jax.Array,
     guess: Guess,
     options: Options,
 ) -> tuple[Solution, dict[str, jax.Array]]:
@@ -282,7 +286,7 @@ def _solve_kinked(
     # The rounding spans enough rows for a Hessian, and far fewer than the linear program keeps.
     band = band_size(problem.design)
     factor = min(max(20 * width / count, 0.1), 0.3) if band is None else band / count / 2
-    rule: ScaleRule = MedianScale(factor)
+    rule: ScaleRule = MedianScale(factor, share)
     start = _sketched_start(key, rounded, basis, MedianScale(0.25), guess, options)
     if start is not None:
         guess = start._replace(scale=start.scale * (factor / 0.25))
@@ -293,15 +297,28 @@ def _solve_kinked(
         smooth = optimise(options.solver, rounded, basis, rule, guess, Limits(limits.tol, 5000))
     else:
         smooth = descend(rounded, basis, rule, guess, limits)
-    vertex = solve_exactly(key, problem, basis, tau, smooth, options.limits(problem.eps / 100, 200))
+    # Where the smooth fit has overflowed, the linear program starts afresh.
+    broken = ~jnp.isfinite(row_sums(smooth.x))
+    smooth = smooth._replace(
+        x=jnp.where(broken, 0 * guess.x, smooth.x),
+        scale=jnp.where(broken, guess.scale, smooth.scale),
+    )
+    limits = options.limits(problem.eps / 100, 200)
+    vertex = solve_exactly(key, problem, basis, share, smooth, limits)
     steps = smooth.steps + vertex.steps
     residual = problem.residual(vertex.x)
-    solution = Solution(vertex.x, smooth.scale, residual, steps, vertex.converged, smooth.exact)
-    return solution, {"dual": vertex.dual, "active": vertex.active}
+    outcome = (
+        steps,
+        vertex.converged,
+        smooth.exact,
+        jnp.abs(vertex.gradient) / problem.eps ** (1 / 3),
+    )
+    solution = Solution(vertex.x, smooth.scale, residual, *outcome)
+    return solution, {"dual": vertex.dual, "active": vertex.active, "unique": vertex.unique}
 
 
 def _solve_redescending(
-    task: Task, problem: Problem, basis: jax.Array, rule: SScale, guess: Guess, options: Options
+    task: Task, problem: Problem, basis: jax.Array, rule: ScaleRule, guess: Guess, options: Options
 ) -> tuple[Solution, dict[str, jax.Array]]:
     """The MM-estimate: an S-estimate gives the start and the scale."""
     if task.scale is not None:

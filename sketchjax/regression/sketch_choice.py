@@ -1,13 +1,17 @@
 """Which sketch a fit uses, and which sketches suit which loss."""
 
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from sketchjax import sketches
 from sketchjax.inputs import as_size
-from sketchjax.losses import L1, L2, Loss, Lp, Quantile
+from sketchjax.losses import Loss
+from sketchjax.regression.loss_forms import is_linear_program, traits_of
 from sketchjax.regression.task import Task
 from sketchjax.sketches import (
     MSketch,
@@ -28,14 +32,13 @@ def default_size(unknowns: int) -> int:
 
 
 def default_sketch(key: jax.Array, size: int, task: Task) -> Sketch | None:
-    """An oblivious sketch that suits `task`, or None where only sampling does."""
-    loss, count = task.loss, task.shape[0]
-    if isinstance(loss, L2):
-        return SparseSign(key, size, count, nnz_per_column=min(4, size))
-    fast_growth = isinstance(loss, Lp) and (is_traced(loss) or loss.p > 2)
-    plain = task.weights is None and task.ridge is None
-    nice = loss.convex and loss.symmetric and not fast_growth
-    return MSketch(key, size, count) if plain and nice else None
+    """An oblivious sketch for squares, and None for a sample.
+
+    Adding rows with random signs makes the noise symmetric, which moves any other loss's optimum.
+    """
+    if not traits_of(task.loss).quadratic:
+        return None
+    return SparseSign(key, size, task.shape[0], nnz_per_column=min(4, size))
 
 
 def check_pairing(sketch: Sketch, task: Task) -> None:
@@ -51,7 +54,7 @@ def check_pairing(sketch: Sketch, task: Task) -> None:
     for factor in _stable_factors(sketch):
         if factor.p != _power(loss):
             raise ValueError(f"Stable(p={factor.p}) suits only Lp({factor.p}); {_USE_SAMPLING}")
-    if not isinstance(sketch, MSketch | Stable) and not isinstance(loss, L2):
+    if not isinstance(sketch, MSketch | Stable) and not traits_of(loss).quadratic:
         raise ValueError(
             f"{name} preserves only sums of squares, so refine=False would not fit {loss!r}; "
             "use sketch=sj.MSketch, a row sample, sketch=None or refine=True"
@@ -64,20 +67,28 @@ def check_pairing(sketch: Sketch, task: Task) -> None:
             raise ValueError(f"{name} takes only weights of 0 and 1; {_USE_SAMPLING}")
 
 
+def _factors(sketch: Sketch, wanted: Callable[[Any], bool]) -> list[Any]:
+    """The `wanted` sketches among those that `sketch` is composed or scaled from."""
+    return [part for part in jax.tree.leaves(sketch, is_leaf=wanted) if wanted(part)]
+
+
 def _stable_factors(sketch: Sketch) -> list[Stable]:
-    parts = jax.tree.leaves(sketch, is_leaf=lambda part: isinstance(part, Stable))
-    return [part for part in parts if isinstance(part, Stable)]
+    return _factors(sketch, lambda part: isinstance(part, Stable))
 
 
 def _power(loss: Loss) -> float | None:
-    if isinstance(loss, Lp) and not is_traced(loss):
-        return float(loss.p)
-    kinked = isinstance(loss, L1) or (isinstance(loss, Quantile) and loss.smooth is None)
-    return 1.0 if kinked else 2.0 if isinstance(loss, L2) else None
+    traits = traits_of(loss)
+    if traits.power is not None and not is_traced(loss):
+        return float(traits.power)
+    return 1.0 if is_linear_program(loss) else 2.0 if traits.quadratic else None
 
 
 def inflates_cost(sketch: Sketch) -> bool:
-    return bool(_stable_factors(sketch)) or (sketch.weighted and sketch.signed)
+    """Whether the sketched cost overstates the true one, as each level of an MSketch adds to it."""
+    levelled = _factors(
+        sketch, lambda part: isinstance(part, Sketch) and part.weighted and part.signed
+    )
+    return bool(levelled or _stable_factors(sketch))
 
 
 def choose_sketch(
@@ -115,11 +126,22 @@ def _build_sketch(key: jax.Array, task: Task, family: Any, size: int, refine: bo
     if family is sketches.sensitivity_sample:
         return None
     live = None if task.weights is None else (task.weights > 0).reshape(len(task.b), -1).any(1)
-    if family in (sketches.leverage_sample, sketches.lewis_sample):
-        matrix = jax.lax.stop_gradient(task.matrix)
-        return family(key, size, matrix if live is None else matrix.keep_rows(live))
     if family is sketches.uniform_sample and live is not None and size < len(live):
         return draw(key, size, live.astype(task.b.dtype))
     if family is None and not refine:
         return default_sketch(key, size, task)
-    return (family or sketches.uniform_sample)(key, size, task.shape[0])
+    family = family or sketches.uniform_sample
+    parameters = inspect.signature(family).parameters
+    if list(parameters)[2:3] != ["A"]:
+        sketch = family(key, size, task.shape[0])
+    else:
+        # A sampler that looks at the data gets whatever else of the task it needs.
+        matrix, b, loss = jax.lax.stop_gradient((task.matrix, task.b, task.loss))
+        if task.weights is not None and live is not None:
+            matrix, b = matrix.keep_rows(live), jnp.where(task.weights.T > 0, b.T, 0).T
+        needed = {name for name, known in parameters.items() if known.default is known.empty}
+        extras = {name: value for name, value in (("b", b), ("loss", loss)) if name in needed}
+        sketch = family(key, size, matrix, **extras)
+    if not isinstance(sketch, Sketch):
+        raise TypeError(f"sketch must return a sketch, but it returned {type(sketch).__name__}")
+    return sketch

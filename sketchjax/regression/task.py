@@ -6,16 +6,19 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from sketchjax.inputs import Matrix
 from sketchjax.linalg.batching import over_targets
 from sketchjax.linalg.design import Design
-from sketchjax.linalg.whitening import raw_design
+from sketchjax.linalg.whitening import Whitening, raw_design
 from sketchjax.losses import Loss, Quantile
+from sketchjax.regression.coordinates import Coordinates, coordinates
 from sketchjax.regression.loss_forms import RoundedKinks, RoundedPower, kink_width, traits_of
 from sketchjax.regression.problem import Problem
+from sketchjax.regression.rounding import Rounding
 from sketchjax.status import Status
-from sketchjax.tracing import pytree, static
+from sketchjax.tracing import pytree, select, static
 
 
 @pytree
@@ -42,6 +45,13 @@ class Task:
     def estimates_scale(self) -> bool:
         return self.scale is None and not self.loss.scale_free
 
+    @property
+    def total(self) -> jax.Array:
+        """The sum of the weights."""
+        return (
+            jnp.asarray(len(self.b), self.b.dtype) if self.weights is None else self.weights.sum()
+        )
+
     def for_each_target(self, solve: Callable[["Task", Any], Any], extra: Any) -> Any:
         """`solve(task, extra)` for one column of b at a time, joined along a last axis."""
         if self.b.ndim == 1:
@@ -54,10 +64,23 @@ class Task:
 
         return over_targets(one, (self.b, own, extra), self.shape)
 
+    def harmless(self, usable: jax.Array) -> "Task":
+        """Finite stand-ins if it failed, whose NaNs would otherwise enter shared gradients."""
+        parts = {name: getattr(self, name) for name in ("weights", "loss", "ridge", "scale")}
+        return self.replace(b=filled(usable, self.b, 0), **filled(usable, parts, 0.5))
+
     def design(self) -> Design:
         """The design before standardising, without the rows of weight zero."""
         live = None if self.weights is None else self.weights > 0
         return raw_design(self.matrix, live, self.intercept)
+
+
+class Start(NamedTuple):
+    """An earlier fit."""
+
+    coef: jax.Array
+    intercept: jax.Array
+    scale: jax.Array
 
 
 class Estimate(NamedTuple):
@@ -77,6 +100,11 @@ class Estimate(NamedTuple):
         usable = status < int(Status.NONFINITE)
         coef, intercept, scale, objective = (jnp.where(usable, x, jnp.nan) for x in self[:4])
         return Estimate(coef, intercept, scale, objective, self.rank * usable, self.steps, status)
+
+
+def filled(usable: jax.Array, tree: Any, value: float) -> Any:
+    """`tree` if it is `usable`, and otherwise `value` throughout."""
+    return select(usable, tree, jax.tree.map(lambda leaf: jnp.full_like(leaf, value), tree))
 
 
 def input_status(task: Task, *, scan_matrix: bool) -> jax.Array:
@@ -107,7 +135,7 @@ def pose(task: Task, design: Design) -> Problem:
     """`task` on `design`, with the loss in the form that solvers minimise."""
     dtype = task.b.dtype
     b = task.b if design.live is None else jnp.where(design.live, task.b, 0)
-    total = jnp.asarray(len(b), dtype) if task.weights is None else task.weights.sum()
+    total = task.total
     penalty = None
     if task.ridge is not None:
         penalty = jnp.minimum(task.ridge / total * design.gain * design.gain, jnp.finfo(dtype).max)
@@ -123,7 +151,39 @@ def pose(task: Task, design: Design) -> Problem:
         penalty = None if penalty is None else penalty / jnp.asarray(height, dtype)
     elif traits.kinked:
         loss = RoundedKinks(loss, jnp.asarray(kink_width(dtype), dtype))
-    return Problem(design, b, task.weights, total, loss, penalty, degree)
+    rounding = Rounding.of(design, b, task.weights)
+    return Problem(design, b, task.weights, total, loss, penalty, degree, rounding)
+
+
+def coordinates_for(task: Task, white: Whitening, scale: jax.Array) -> Coordinates:
+    """The coordinates that suit residuals of about this `scale`."""
+    if task.ridge is None:
+        return coordinates(white, None)
+    traits, root = traits_of(task.loss), jnp.sqrt(task.ridge / task.total)
+    if traits.check is not None:
+        root *= jnp.sqrt(scale / traits.check.height).astype(root.dtype)
+    elif traits.power is not None:
+        # A high power of the scale would overflow. Reweighting makes up for what is left out.
+        root *= scale ** jnp.maximum(1 - traits.power / 2, 0)
+    return coordinates(white, root * white.gain)
+
+
+def usable_rows(task: Task) -> jax.Array:
+    """The rows that count, and the finite ones of weight zero, whose weights have derivatives."""
+    if task.weights is None:
+        return jnp.ones((), bool)
+    moderate = jnp.abs(task.b) < jnp.finfo(task.b.dtype).max ** 0.5
+    return (task.weights > 0) | (lax.stop_gradient(task).design().finite_rows() & moderate)
+
+
+def forces(task: Task, residual: jax.Array, scale: jax.Array, dual: jax.Array | None) -> jax.Array:
+    """The objective's slope in each residual. On a kink, the `dual` values say what it is."""
+    loss, weights = task.loss, jnp.ones_like(residual) if task.weights is None else task.weights
+    if (check := traits_of(loss).check) is not None and dual is not None:
+        return weights * jnp.where(weights > 0, check.height * dual, loss.psi(residual))
+    if loss.scale_free:
+        return weights * loss.psi(residual)
+    return weights * scale * loss.psi(residual / jnp.where(scale > 0, scale, 1))
 
 
 def objective(task: Task, residual: jax.Array, coef: jax.Array, scale: jax.Array) -> jax.Array:

@@ -114,9 +114,13 @@ _bandwidth_for = jax.jit(bandwidth_for)
 
 @jax.jit
 def _target(task: Task, white: Whitening, x: Any, scale: Any, total: Any, count: Any) -> _Target:
-    problem = _problem(task, white, total)
-    setting = covariance.make_setting(task.loss, problem, white, problem.residual(x), scale, count)
-    return _Target(x, total, setting)
+    residual = _problem(task, white, total).residual(x)
+    # The sample's weights stand for the stream's, beside which the ridge counts.
+    whole = task.replace(weights=task.weights * (total / task.total))
+    setting = covariance.make_setting(whole, white, residual, scale, count)
+    return _Target(
+        x.at[: len(white.gain)].multiply(white.gain / setting.white.gain), total, setting
+    )
 
 
 @jax.jit

@@ -15,7 +15,7 @@ from sketchjax.linalg.design import Design
 from sketchjax.linalg.selection import middle_values
 from sketchjax.regression.loss_forms import is_linear_program, quantile_level
 from sketchjax.regression.problem import positive_or
-from sketchjax.regression.scale import NORMAL_MAD, S_LOSS, bisquare, rounding_level, smallest_target
+from sketchjax.regression.scale import NORMAL_MAD, S_LOSS, bisquare
 from sketchjax.regression.task import Task, objective, pose
 from sketchjax.stream.pilot import Frame
 
@@ -126,7 +126,7 @@ def focus_on(task: Task, frame: Frame, point: Point, reach: Any, count: Any) -> 
     """From a sample. Each claim gets an equal part of the next, which holds the share `reach`."""
     design = frame.design(task.matrix)
     problem, r = pose(task, design), residuals(task, design, point)
-    level = rounding_level(problem, point.xs[0], smallest_target(problem))
+    level = problem.rounding.level(point.xs[0])
     size = jnp.abs(r[:, 0])
     inexact = problem.weigh(size > 16 * level)
     guess = positive_or(problem.mean(size), level)

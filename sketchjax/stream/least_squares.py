@@ -7,7 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from sketchjax.inputs import Matrix
-from sketchjax.regression.task import Task
+from sketchjax.linalg.whitening import Whitening
+from sketchjax.regression.coordinates import Coordinates
+from sketchjax.regression.task import Task, coordinates_for
 from sketchjax.status import Status
 from sketchjax.stream.equations import Point
 from sketchjax.stream.pilot import Frame, Pilot
@@ -24,25 +26,28 @@ def refine_least_squares(
 ) -> tuple[dict[int, Answer], dict[int, int]]:
     """As `refine_by_samples`. The second step repairs the rounding of the first."""
     assert pilot.frame is not None
-    white, steps = jax.device_get(pilot.frame.white), min(max_steps, 2)
-    penalty = np.zeros(len(white.basis))
-    basis = white.basis[:, white.kept]
-    if model.ridge is not None:
-        penalty[: len(white.gain)], basis = model.ridge * white.gain**2, white.basis
-    xs = np.zeros((len(pilot.total), len(basis)))
-    inverses, answers = {}, {}
+    white, steps, width = jax.device_get(pilot.frame.white), min(max_steps, 2), source.width
+    frames, penalties = {}, np.zeros((len(pilot.total), len(pilot.frame.probes)))
+    for j in range(len(pilot.total)):
+        if source.own_weights or not j:
+            frame = jax.device_get(_coordinates(model, white, pilot.total[j]))
+        # In the stream's own columns, which the passes use.
+        back = np.append(frame.gain / white.gain, np.ones(int(model.intercept)))
+        frames[j] = frame.basis * back[:, None]
+        penalties[j, :width] = 0 if model.ridge is None else model.ridge * white.gain**2
+    xs, inverses, answers = np.zeros_like(penalties), {}, {}
+    distinct = range(len(xs) if source.own_weights else 1)
     for step in range(steps):
-        grams = 0 if step else len(xs) if source.own_weights else 1
-        terms = functools.partial(_terms, pilot.frame, xs, grams)
-        pulled, costs, found = sum_over(source.chunks(), source.length, terms)
+        terms = functools.partial(_terms, pilot.frame, xs, 0 if step else len(distinct))
+        pulled, costs, grams = sum_over(source.chunks(), source.length, terms)
         if not step:
-            used = white.kept | (model.ridge is not None)
-            inverses = {
-                j: _inverse(gram[used][:, used], basis, penalty, white.kept[used])
-                for j, gram in enumerate(found)
-            }
+            inverses = {j: _inverse(grams[j], white, frames[j], penalties[j]) for j in distinct}
         for j in targets:
-            inverse, rank = inverses[j * source.own_weights]
+            (inverse, rank), basis, penalty = (
+                inverses[j * source.own_weights],
+                frames[j],
+                penalties[j],
+            )
             move = basis @ (inverse @ (basis.T @ (pulled[j] - penalty * xs[j])))
             xs[j] += move
             cost = costs[j] - move @ (pulled[j] + penalty * xs[j]) / 2
@@ -52,10 +57,24 @@ def refine_least_squares(
     return answers, dict.fromkeys(targets, steps)
 
 
+@jax.jit
+def _coordinates(model: Task, white: Whitening, total: jax.Array) -> Coordinates:
+    stream = model.replace(weights=jnp.maximum(total, _NULL)[None])
+    return coordinates_for(stream, white, jnp.ones_like(total))
+
+
 def _inverse(
-    gram: np.ndarray, basis: np.ndarray, penalty: np.ndarray, kept: np.ndarray
+    gram: np.ndarray, white: Whitening, basis: np.ndarray, penalty: np.ndarray
 ) -> tuple[np.ndarray, int]:
-    """The pseudo-inverse of the Hessian in `basis`, and the rank of the data."""
+    """The pseudo-inverse of the Hessian in `basis`, and the rank of the data.
+
+    `gram` is in the basis of `white`.
+    """
+    data, whitened = (
+        np.nan_to_num(gram[white.kept][:, white.kept]),
+        (white.factor @ basis)[white.kept],
+    )
+    gram = whitened.T @ data @ whitened
     hessian = gram + basis.T @ (penalty[:, None] * basis)
     diagonal = np.diagonal(hessian)
     unit = (
@@ -65,7 +84,6 @@ def _inverse(
         ** -0.5
     )
     scaled = np.linalg.pinv(np.nan_to_num(hessian * unit * unit[:, None]), _NULL, hermitian=True)
-    data = np.nan_to_num(gram[kept][:, kept])
     rank = np.linalg.matrix_rank(data, rtol=_NULL, hermitian=True) if data.size else 0
     return scaled * unit * unit[:, None], rank
 

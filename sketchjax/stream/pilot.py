@@ -160,8 +160,8 @@ def _column_moments(matrix: Matrix, w: jax.Array, origin: jax.Array) -> jax.Arra
 @functools.partial(jax.jit, static_argnums=2)
 def whiten_sample(matrix: Matrix, weights: jax.Array, intercept: bool) -> Whitening:
     """Computed in the precision of `matrix`, and returned in float64."""
-    shift, gain, basis, kept = whiten(raw_design(matrix, None, intercept), weights, thorough=True)
-    return Whitening(shift.astype(DOUBLE), gain.astype(DOUBLE), basis.astype(DOUBLE), kept)
+    white = whiten(raw_design(matrix, None, intercept), weights, thorough=True)
+    return jax.tree.map(lambda part: part if part.dtype == bool else part.astype(DOUBLE), white)
 
 
 @functools.partial(jax.jit, static_argnums=3)

@@ -62,7 +62,7 @@ def fit_sample(
     found = search(key, small, Options(start=given, tol=tol))
 
     # Measured from the frame's centre, so that a large offset cancels no digits.
-    own = design.replace(shift=found.shift - design.shift, gain=found.gain)
+    own = design.replace(shift=found.shift - design.shift, gain=found.coordinates.gain)
     centred = design.replace(shift=jnp.zeros_like(design.shift))
     xs = [found.x] if found.s_estimate is None else [found.x, found.s_estimate]
     xs = [centred.from_coefficients(*own.to_coefficients(x)) for x in xs]

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import scipy.sparse
 
 from sketchjax.regression.fit import Fit
 from sketchjax.regression.loss_forms import is_linear_program, traits_of
@@ -18,6 +19,8 @@ from sketchjax.stream.refinement import refine_by_samples
 from sketchjax.stream.rows import DOUBLE, target_tasks
 from sketchjax.stream.sample_fit import Answer, fit_sample, independent_columns
 from sketchjax.stream.source import Source
+
+_TYPICAL_ROWS = 63
 
 
 def failed(width: int, status: int) -> Estimate:
@@ -85,6 +88,17 @@ def _first_answers(
     return answers
 
 
+def _typical_sizes(pilot: Pilot) -> np.ndarray:
+    """Twice the median size in each standardised column, which no huge row can set."""
+    assert pilot.frame is not None
+    rows, white = pilot.rows["A"], jax.device_get(pilot.frame.white)
+    weights = pilot.rows["w"].sum(1)
+    middles = (np.arange(_TYPICAL_ROWS) + 0.5) * (weights.sum() / _TYPICAL_ROWS)
+    rows = rows[np.searchsorted(np.cumsum(weights), middles)]
+    rows = rows.toarray() if scipy.sparse.issparse(rows) else rows
+    return 2 * np.median(np.abs(rows - white.shift), axis=0) * white.gain
+
+
 def _estimate(
     source: Source, model: Task, pilot: Pilot, answer: Answer, steps: Any, settled: bool
 ) -> Estimate:
@@ -100,7 +114,9 @@ def _estimate(
         x = x - null @ np.linalg.lstsq(scaled, x[: source.width] * spread)[0]
     coef = x[: source.width] * white.gain
     intercept = x[-1] - white.shift @ coef if model.intercept else 0.0
-    size = np.abs(x).sum() + np.abs(white.shift * coef).sum() / 4
+    size = (
+        np.abs(x[: source.width] * _typical_sizes(pilot)).sum() + model.intercept * abs(x[-1]) / 4
+    )
     if model.estimates_scale and answer.point.scale <= 2 * np.finfo(source.dtype).eps * size:
         status = status or Status.EXACT_FIT
     scale = 1.0 if model.loss.scale_free else answer.point.scale * (status != Status.EXACT_FIT)

@@ -104,9 +104,10 @@ def test_gradient_in_b_needs_no_second_copy_of_a():
     assert memory.temp_size_in_bytes < 0.6 * memory.argument_size_in_bytes
 
 
-def test_gradients_of_a_one_pass_fit():
+@pytest.mark.parametrize("sketch", [sj.MSketch])
+def test_gradients_of_a_one_pass_fit(sketch):
     A, b = contaminated(3000, 3)
-    options = {"sketch_size": 300, "refine": False, "intercept": True}
+    options = {"sketch": sketch, "sketch_size": 300, "refine": False, "intercept": True}
     assert_gradient_is_right(lambda A, b: outputs(sj.regress(KEY, A, b, Fair(), **options)), A, b)
 
 

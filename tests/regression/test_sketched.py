@@ -1,5 +1,7 @@
 """The small problem: `refine=False`, named sketches and optax."""
 
+import functools
+
 import jax
 import numpy as np
 import optax
@@ -7,7 +9,7 @@ import pytest
 import scipy.sparse
 
 import sketchjax as sj
-from sketchjax.losses import L1, L1L2, L2, Fair, Huber, Quantile, Tukey
+from sketchjax.losses import L1, L1L2, L2, Fair, Huber, Loss, Quantile, Tukey
 from tests.references import contaminated, parameters
 
 A, B = contaminated(20_000, 4)
@@ -37,7 +39,7 @@ def test_one_pass_returns_the_small_problems_optimum(key):
     sketch = sj.MSketch(key, 600, len(B))
     rough = sj.regress(key, A, B, scale=1.0, sketch=sketch, refine=False)
     residual = sketch @ (B - A @ rough.coef)
-    np.testing.assert_allclose(rough.objective, sketch.weights @ Huber()(residual))
+    np.testing.assert_allclose(rough.objective, Huber()(B - A @ rough.coef).sum())
     assert np.abs((sketch.weights * Huber().psi(residual)) @ (sketch @ A)).max() < 1e-6
 
 
@@ -67,6 +69,58 @@ def test_the_default_one_pass_fit_is_near_the_optimum(key, loss, options):
     assert 1 < cost_ratio(rough, exact, A, B, options.get("weights", 1)) < 1.01
 
 
+class Quartic(Loss):
+    convex = True
+
+    def __call__(self, r):
+        return r**4
+
+
+@pytest.mark.parametrize("loss", [L1(), Huber(), Quartic()], ids=repr)
+@pytest.mark.optimised
+def test_one_pass_aims_at_the_exact_fit_under_skewed_noise(key, loss, x64_off):
+    rng = np.random.default_rng(0)
+    A = rng.standard_normal((60_000, 6)).astype("f")
+    A[:, 5] = np.arange(len(A)) % 3000 == 7
+    noises = [rng.exponential(1, len(A))]
+    if not isinstance(loss, Quartic):
+        shifted = rng.standard_normal(len(A)) + 1000 * (rng.random(len(A)) < 0.4)
+        noises = [np.exp(1.5 * rng.standard_normal(len(A))), shifted][: 1 + loss.scale_free]
+    for noise in noises:
+        b = np.float32(A.sum(1) + 50 * A[:, 5] + noise)
+        rough, exact = (
+            sj.regress(key, A, b, loss, intercept=True, refine=f) for f in (False, True)
+        )
+        assert abs(rough.intercept - exact.intercept) < 0.15
+        assert abs(rough.coef[5] - exact.coef[5]) < 1
+        true_cost = rough.scale**2 * loss((b - rough.predict(A)) / rough.scale).sum()
+        np.testing.assert_allclose(rough.objective, true_cost, rtol=1e-4)
+        assert cost_ratio(rough, exact, A, b) < 1.01
+
+
+@pytest.mark.parametrize("loss", [L2(), Huber()], ids=repr)
+def test_one_pass_gives_constant_and_collinear_columns_the_least_norm(key, loss):
+    shares = np.random.default_rng(0).dirichlet(np.ones(4), len(B))
+    levels = np.eye(3)[np.arange(len(B)) % 3]
+    matrix, b = np.column_stack([A, shares.sum(1), levels]), B + levels @ [10, 20, 30]
+    rough = sj.regress(key, matrix, b, loss, intercept=True, refine=False)
+    assert rough.rank == 7 and rough.coef[4] == 0
+    np.testing.assert_allclose(rough.coef, [1, 2, 3, 4, 0, -10, 0, 10], atol=0.7)
+
+
+@pytest.mark.parametrize("loss", [L2(), Huber()], ids=repr)
+def test_one_pass_notices_a_bad_row_that_it_did_not_sample(key, loss):
+    def total(A):
+        options = {"sketch": sj.uniform_sample, "sketch_size": 50, "refine": False}
+        fit = sj.regress(key, A, B, loss, **options)
+        return fit.coef.sum() + fit.objective, fit.status
+
+    spoilt = A.copy()
+    spoilt[1, 1] = np.inf
+    gradient, status = jax.grad(total, has_aux=True)(spoilt)
+    assert status == sj.Status.NONFINITE and not gradient.any()
+
+
 def test_sparse_data_gets_the_same_one_pass_fit(key):
     thin = A * (np.abs(A) > 1)
     dense, sparse = (
@@ -90,7 +144,9 @@ def test_the_excess_cost_of_a_sample_falls_with_its_size(key):
     assert excess(4000) < excess(250) / 6 < 0.05 / 6
 
 
-@pytest.mark.parametrize("solver", [optax.lbfgs(), optax.adam(0.05)], ids=["lbfgs", "adam"])
+@pytest.mark.parametrize(
+    "solver", [optax.lbfgs(), optax.adam(0.05), optax.polyak_sgd()], ids=["lbfgs", "adam", "polyak"]
+)
 def test_optax_solves_the_same_small_problem(key, solver):
     options = {"sketch": sj.uniform_sample(key, 500, len(B)), "refine": False, "intercept": True}
     expected = sj.regress(key, A, 1e6 * B, **options)
@@ -101,8 +157,14 @@ def test_optax_solves_the_same_small_problem(key, solver):
 
 @pytest.mark.parametrize(
     "options",
-    [{"sketch": sj.SRHT}, {"sketch": sj.leverage_sample}, {"solver": optax.lbfgs()}],
-    ids=["SRHT", "leverage", "lbfgs"],
+    [
+        {"sketch": sj.SRHT},
+        {"sketch": sj.leverage_sample},
+        {"sketch": functools.partial(sj.lewis_sample, p=1.5)},
+        {"sketch": functools.partial(sj.sensitivity_sample, intercept=True)},
+        {"solver": optax.lbfgs()},
+    ],
+    ids=["SRHT", "leverage", "lewis", "sensitivity", "lbfgs"],
 )
 def test_refining_makes_the_sketch_irrelevant(key, options):
     expected = sj.regress(key, A, B, intercept=True)
@@ -119,6 +181,7 @@ def test_refining_makes_the_sketch_irrelevant(key, options):
         (L2(), {"sketch": lambda k, m, n: sj.CountSketch(k, m, m) @ sj.Stable(k, m, n)}, "suits"),
         (Huber(), {"sketch": sj.MSketch, "ridge": 1.0}, "ridge"),
         (Huber(), {"sketch": sj.MSketch, "weights": np.full(len(B), 2)}, "0 and 1"),
+        (L2(), {"sketch": lambda k, m, n: sj.MSketch(k, m, n).scaled(), "ridge": 1.0}, "ridge"),
         (Huber(), {"sketch_size": 3}, "cannot determine"),
     ],
 )

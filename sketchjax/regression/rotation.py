@@ -1,0 +1,104 @@
+"""Rows of very different sizes, as from a huge row or a huge weight.
+
+Once the columns are scaled, such rows make them look collinear, and their rounding errors swamp the
+other rows. A rotation of the columns gives the largest rows exact zeros in all but the first few,
+and leaves a ridge as it is. It is Householder's factorisation with complete pivoting (Powell and
+Reid), applied from the right.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from sketchjax.linalg.dense import Dense, dot
+from sketchjax.linalg.implicit import known_value
+from sketchjax.linalg.typical import dominated
+from sketchjax.linalg.whitening import standardise
+from sketchjax.regression.task import Estimate, Start, Task
+from sketchjax.tracing import when
+
+# An entry under this many roundings of the terms that it came from has cancelled to zero.
+_CANCELLED = 16
+
+
+class Rotation(NamedTuple):
+    """`rows` = (A − shift)·diag(unit) @ `turn`. Unless it is `needed`, that is A itself."""
+
+    needed: jax.Array
+    rows: jax.Array
+    shift: jax.Array
+    unit: jax.Array
+    turn: jax.Array
+
+    def of_task(self, task: Task) -> Task:
+        """The same task in the rotated columns."""
+        at = task.matrix.todense(), self.needed, self.unit[:, None] * self.turn
+        return task.replace(matrix=Dense(known_value(_turned, self.rows, at)))
+
+    def of_start(self, start: Start | None) -> Start | None:
+        if start is None:
+            return None
+        coef, intercept, scale = start
+        return Start(dot(coef / self.unit, self.turn), intercept + dot(self.shift, coef), scale)
+
+    def undone(self, estimate: Estimate) -> Estimate:
+        """The estimate in the columns of A."""
+        coef = self.unit * dot(self.turn, estimate.coef)
+        return estimate._replace(coef=coef, intercept=estimate.intercept - dot(self.shift, coef))
+
+
+def _turned(at: Any) -> jax.Array:
+    rows, needed, turn = at
+    return when(needed, lambda rows: dot(rows, lax.stop_gradient(turn)), rows)
+
+
+def rotation_for(task: Task, *, always: bool) -> Rotation:
+    """The identity, unless a few rows dominate two columns or a rotation is wanted `always`."""
+    task = lax.stop_gradient(task)
+    A, width = task.matrix.todense(), task.matrix.shape[1]
+    live = jnp.ones_like(A[:, :1]) if task.weights is None else (task.weights > 0)[:, None]
+    design, _, varies = standardise(task.design(), task.weights)
+    centred = jnp.where(varies & jnp.isfinite(A), A - design.shift, 0)
+    heft = live if task.weights is None else jnp.sqrt(task.weights / task.weights.max())[:, None]
+    sizes = jnp.abs(centred) * heft
+    needed = always | (dominated(sizes / sizes.max(0)).sum() > 1)
+
+    def rotate(_: Rotation) -> Rotation:
+        # Without a ridge, the least norm is that of columns scaled by their deviations.
+        scaled = centred * design.gain * live
+        shares = heft**2 / (heft**2).sum()
+        variance = (shares * (scaled - task.intercept * (shares * scaled).sum(0)) ** 2).sum(0)
+        unit = design.gain * lax.rsqrt(jnp.where(variance > 0, variance, 1))
+        unit = unit if task.ridge is None else jnp.where(task.ridge > 0, 1, unit)
+        rows, turn = _triangularised(centred * unit, heft)
+        return Rotation(needed, jnp.where(jnp.isfinite(A), rows, A), design.shift, unit, turn)
+
+    none = jnp.zeros(width, A.dtype)
+    return when(needed, rotate, Rotation(needed, A, none, none + 1, jnp.eye(width, dtype=A.dtype)))
+
+
+def _triangularised(rows: jax.Array, heft: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`rows` @ Q and the orthogonal Q. Each step gathers the largest weighted row in one column."""
+    width, eps = rows.shape[1], jnp.finfo(rows.dtype).eps
+
+    def reflect(_: int, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        rows, terms, turn, open_columns = state
+        sizes = jnp.where(open_columns, jnp.abs(rows) * heft, -1)
+        row, column = jnp.divmod(jnp.argmax(sizes), width)
+        pivot, chosen = rows[row, column], jnp.arange(width) == column
+        normal = jnp.where(open_columns & (pivot != 0), rows[row] / pivot, 0)
+        normal += chosen * jnp.linalg.norm(normal)
+        factor = normal * (2 / jnp.maximum(dot(normal, normal), 1))
+        terms = jnp.maximum(terms, dot(jnp.abs(rows), jnp.abs(normal))[:, None] * jnp.abs(factor))
+        rows, turn = (part - dot(part, normal)[:, None] * factor for part in (rows, turn))
+        open_columns &= ~chosen
+        cancelled = open_columns & (jnp.abs(rows) <= _CANCELLED * eps * terms)
+        # A row that depends on the larger ones has cancelled in every open column.
+        spent = (cancelled == open_columns).all(1, keepdims=True)
+        return jnp.where(cancelled & spent, 0, rows), terms, turn, open_columns
+
+    start = rows, jnp.abs(rows), jnp.eye(width, dtype=rows.dtype), jnp.ones(width, bool)
+    rows, _, turn, _ = lax.fori_loop(0, width - 1, reflect, start)
+    return rows, turn
