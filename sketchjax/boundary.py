@@ -26,6 +26,7 @@ _LIBRARY_SETTINGS: dict[Any, Any] = {
     jax.transfer_guard_device_to_host: "allow",
     jax.transfer_guard_device_to_device: "allow",
 }
+_NO_BUFFER = (float, int, str, np.generic, jax.Array)
 _callers_settings = contextvars.ContextVar[dict[Any, Any]]("callers_settings")
 
 
@@ -43,7 +44,7 @@ def public(function: Callable[P, T]) -> Callable[P, T]:
         try:
             with under(_LIBRARY_SETTINGS):
                 if is_eager():
-                    return _finished(function(*args, **kwargs), jax.tree.leaves((args, kwargs)))
+                    return _finished(function(*args, **kwargs), _host_buffers(args, kwargs))
                 options = {name: _detached(value) for name, value in kwargs.items()}
                 return function(*map(_detached, args), **options)  # type: ignore[arg-type]
         finally:
@@ -66,9 +67,8 @@ def under(settings: dict[Any, Any]) -> Iterator[None]:
         yield
 
 
-def _finished(result: T, arguments: list[Any]) -> T:
+def _finished(result: T, on_host: list[Any]) -> T:
     """JAX may read a host buffer in place, at any time until the result is ready."""
-    on_host = [leaf for leaf in arguments if _may_hold_buffer(leaf)]
     if on_host:
         jax.block_until_ready(result)
     if any(getattr(leaf, "nbytes", LARGE_BYTES) >= LARGE_BYTES for leaf in on_host):
@@ -77,9 +77,11 @@ def _finished(result: T, arguments: list[Any]) -> T:
     return result
 
 
-def _may_hold_buffer(leaf: Any) -> bool:
-    plain = isinstance(leaf, jax.Array | float | int | str | np.generic) or callable(leaf)
-    return not plain and getattr(leaf, "ndim", 1) > 0
+def _host_buffers(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The single numbers in a method's own fit are left out, or `predict` would always wait."""
+    own = [leaf for leaf in jax.tree.leaves(args[:1]) if getattr(leaf, "ndim", 1)]
+    leaves = own + jax.tree.leaves((args[1:], kwargs))
+    return [leaf for leaf in leaves if not (isinstance(leaf, _NO_BUFFER) or callable(leaf))]
 
 
 def _detached(argument: Any) -> Any:
@@ -87,7 +89,7 @@ def _detached(argument: Any) -> Any:
 
     So the NumPy leaves of fits, losses and sketches are copied. `on_device` copies the data.
     """
-    if isinstance(argument, np.ndarray):
+    if isinstance(argument, np.ndarray) and argument.ndim:
         return argument
     if not any(type(leaf) is np.ndarray for leaf in jax.tree.leaves(argument)):
         return argument

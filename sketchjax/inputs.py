@@ -206,7 +206,7 @@ def as_key(key: Any) -> jax.Array:
     """One typed PRNG key, from a typed key or a raw `jax.random.PRNGKey`."""
     if isinstance(key, jax.Array | np.ndarray):
         if key.dtype == np.uint32 and key.ndim == 1:
-            return jax.random.wrap_key_data(jnp.array(key))
+            return jax.random.wrap_key_data(on_device(key, key.dtype))
         if jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
             if key.ndim:
                 raise ValueError(f"key must be a single key, got shape {key.shape}; use vmap")

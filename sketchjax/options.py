@@ -7,9 +7,11 @@ call with `throw=True`, and otherwise the solver reports `BAD_PARAMETER`.
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from sketchjax.inputs import numeric
+from sketchjax.linalg.transfer import for_jit
 from sketchjax.losses import Loss
 from sketchjax.tracing import is_eager, is_traced
 
@@ -75,12 +77,20 @@ def as_max_steps(value: Any) -> Any:
     return np.array(min(steps, _MOST_STEPS), np.int32)
 
 
-def require_loss(loss: Any) -> None:
-    """Raise unless `loss` is an instance of a `Loss`."""
+def as_loss(loss: Any, dtype: Any) -> Loss:
+    """A copy of `loss` in this precision. A user's own loss may hold arrays and integers."""
     if isinstance(loss, type) and issubclass(loss, Loss):
         raise TypeError(f"loss must be an instance: write {loss.__name__}(), not {loss.__name__}")
     if not isinstance(loss, Loss):
         raise TypeError(f"loss must be a Loss from sketchjax.losses, such as Huber(); got {loss!r}")
+    if loss.traits() is not None:
+        return jax.tree.map(lambda value: scalar(value, "each parameter of the loss", dtype), loss)
+
+    def in_precision(value: Any) -> Any:
+        value = value if isinstance(value, jax.Array) else np.array(value)
+        return for_jit(value, dtype) if jnp.issubdtype(value.dtype, jnp.floating) else value
+
+    return jax.tree.map(in_precision, loss)
 
 
 def earlier_result(init: Any, kind: type[T], caller: str) -> T:

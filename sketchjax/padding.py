@@ -15,7 +15,7 @@ from sketchjax.inputs import Matrix, as_matrix
 from sketchjax.linalg.blocking import reads_host_memory
 from sketchjax.linalg.dense import Dense
 from sketchjax.linalg.sparse import Sparse
-from sketchjax.linalg.sparse_input import as_scipy, is_sparse
+from sketchjax.linalg.sparse_input import as_scipy, densified, is_sparse
 from sketchjax.linalg.transfer import LARGE_BYTES, aligned_empty
 from sketchjax.tracing import is_eager, is_traced
 
@@ -82,7 +82,7 @@ def can_pad(A: Any, *others: Any) -> bool:
 
 def padded(array: Any, shape: tuple[int, ...], dtype: Any = None) -> np.ndarray:
     """A dense copy of `array`, with zeros added to its leading axes until they have `shape`."""
-    array = as_scipy(array).toarray() if is_sparse(array) else np.asarray(array)
+    array = np.asarray(densified(array))
     shape += array.shape[len(shape) :]
     dtype = np.dtype(array.dtype if dtype is None else dtype)
     result = (np.empty if array.nbytes < LARGE_BYTES else aligned_empty)(shape, dtype)

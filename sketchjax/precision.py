@@ -32,4 +32,7 @@ def _is_double(arrays: tuple[Any, ...]) -> bool:
 
 
 def _to_host(leaf: Any) -> Any:
-    return np.array(leaf)[()] if isinstance(leaf, jax.Array) else leaf
+    """A float64 scalar is a Python float. Orbax cannot restore any other NumPy scalar."""
+    if not isinstance(leaf, jax.Array):
+        return leaf
+    return np.array(leaf)[()] if leaf.dtype == np.float64 else np.array(leaf)

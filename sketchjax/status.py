@@ -1,13 +1,12 @@
 """How a solve ended, and how that reaches the caller."""
 
 import enum
-import warnings
 from collections.abc import Callable
 
 import jax
 import numpy as np
 
-from sketchjax.tracing import is_eager, is_traced
+from sketchjax.tracing import is_eager, is_traced, warn
 
 
 class ConvergenceWarning(UserWarning):
@@ -63,6 +62,7 @@ class HasStatus:
     status_code: jax.Array
 
     @property
+    @jax.transfer_guard("allow")
     def status(self) -> Status | jax.Array:
         """A `Status` for one finished problem, otherwise the integer array of them."""
         if is_traced(self.status_code) or np.ndim(self.status_code):
@@ -70,10 +70,12 @@ class HasStatus:
         return Status(int(self.status_code))
 
     @property
+    @jax.transfer_guard("allow")
     def converged(self) -> jax.Array:
         """Whether the solver reached its tolerance."""
         return self.status_code <= int(Status.EXACT_FIT)
 
+    @jax.transfer_guard("allow")
     def describe_status(self) -> str:
         """The status in words; for a batch, how many problems have each."""
         if not np.ndim(self.status_code):
@@ -99,7 +101,7 @@ def report(
     if throw and codes.max(initial=0) >= Status.NONFINITE:
         raise ValueError(explain() or _describe(codes, Status(codes.max()), caller))
     if (codes == int(Status.MAX_STEPS)).any():
-        warnings.warn(_describe(codes, Status.MAX_STEPS, caller), ConvergenceWarning, stacklevel=3)
+        warn(_describe(codes, Status.MAX_STEPS, caller), ConvergenceWarning)
 
 
 def _describe(codes: np.ndarray, status: Status, caller: str) -> str:

@@ -11,6 +11,7 @@ from jax.experimental.sparse import BCOO, BCSR
 
 from sketchjax.linalg.sparse import Sparse
 from sketchjax.linalg.transfer import on_device
+from sketchjax.tracing import is_traced
 
 
 def is_sparse(value: Any) -> bool:
@@ -24,7 +25,7 @@ def as_sparse(value: Any, dtype: Any, *, by_row: bool = True) -> Sparse:
     With `by_row`, a SciPy matrix is put in row order, which makes `gram` faster.
     """
     if isinstance(value, Sparse):
-        return value if value.dtype == dtype else value.with_values(value.values.astype(dtype))
+        return value.with_values(on_device(value.values, dtype))
     if isinstance(value, BCOO | BCSR):
         return _from_jax(value, dtype)
     if value.format == "csc" and not by_row:
@@ -50,6 +51,15 @@ def as_scipy(value: Any) -> Any:
         values = values.astype(np.float32)
     stored = (rows >= 0) & (rows < value.shape[0]) & (columns >= 0) & (columns < value.shape[1])
     return scipy.sparse.csr_array((values[stored], (rows[stored], columns[stored])), value.shape)
+
+
+def densified(value: Any) -> Any:
+    """A vector or a matrix as a dense one, which is on the host unless it is traced."""
+    if not is_sparse(value):
+        return value
+    if is_traced(value):
+        return value.todense()
+    return as_scipy(value).toarray() if len(value.shape) == 2 else np.asarray(value.todense())
 
 
 def _index_dtype(shape: tuple[int, ...]) -> np.dtype:

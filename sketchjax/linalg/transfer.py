@@ -30,7 +30,7 @@ def on_device(array: Any, dtype: np.dtype) -> jax.Array:
 
 def for_jit(array: Any, dtype: np.dtype) -> Any:
     """`on_device`, but a small NumPy array is left for a jitted call, which moves it sooner."""
-    if isinstance(array, np.ndarray) and array.nbytes < LARGE_BYTES:
+    if isinstance(array, np.ndarray | np.generic) and array.nbytes < LARGE_BYTES:
         return private_copy(array, dtype)
     return on_device(array, dtype)
 

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sketchjax.inputs import Matrix, as_matrix, as_size, numeric
-from sketchjax.losses import Loss
-from sketchjax.options import as_number, require_loss
+from sketchjax.options import as_number
 from sketchjax.precision import host_precision
 from sketchjax.tracing import is_traced
 
@@ -42,11 +41,3 @@ def all_positive(*values: jax.Array | None) -> jax.Array:
     """Whether every number that is given is positive and finite."""
     checks = [(value > 0) & jnp.isfinite(value) for value in values if value is not None]
     return jnp.all(jnp.asarray(checks, bool))
-
-
-def as_loss(loss: Any, dtype: np.dtype) -> Loss:
-    """`loss` with its parameters in the data's precision."""
-    require_loss(loss)
-    if any(np.ndim(leaf) for leaf in jax.tree.leaves(loss)):
-        raise ValueError(f"the parameters of {loss!r} must be single numbers; use vmap for several")
-    return jax.tree.map(lambda leaf: numeric(leaf, "loss").astype(dtype), loss)

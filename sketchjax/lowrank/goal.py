@@ -20,7 +20,7 @@ from sketchjax.linalg.selection import weighted_median
 from sketchjax.losses import Loss
 from sketchjax.lowrank import arguments
 from sketchjax.lowrank.failure import gated
-from sketchjax.options import as_max_steps, as_scale
+from sketchjax.options import as_loss, as_max_steps, as_scale
 from sketchjax.status import Status
 from sketchjax.tracing import pytree, static
 
@@ -45,7 +45,7 @@ class Options(NamedTuple):
         cls, loss: Any, scale: Any, tol: Any, max_steps: Any, dtype: Any, throw: bool
     ) -> "Options":
         return cls(
-            arguments.as_loss(loss, dtype),
+            as_loss(loss, dtype),
             as_scale(scale, loss, dtype, throw),
             arguments.as_tol(tol, dtype, throw),
             as_max_steps(_MAX_STEPS if max_steps is None else max_steps),

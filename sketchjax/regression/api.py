@@ -29,6 +29,7 @@ from sketchjax.regression.arguments import (
     deciding_arrays,
     describe_bad_values,
     make_task,
+    start_from,
 )
 from sketchjax.regression.exact import fit_exactly
 from sketchjax.regression.fit import Fit
@@ -156,7 +157,7 @@ def _as_start(init: Fit, task: Task) -> Start:
         raise ValueError(
             f"init has coefficients of shape {init.coef.shape}, but this fit needs {shape}"
         )
-    return Start(*(value.astype(task.b.dtype) for value in (init.coef, init.intercept, init.scale)))
+    return start_from(init, task.b.dtype)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))

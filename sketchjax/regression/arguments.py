@@ -12,12 +12,14 @@ import scipy.sparse
 from sketchjax.inputs import Matrix, as_matrix, check_matrix, numeric
 from sketchjax.linalg.adopted import from_host
 from sketchjax.linalg.dense import Dense
-from sketchjax.linalg.sparse_input import as_scipy, is_sparse
+from sketchjax.linalg.sparse_input import densified, is_sparse
 from sketchjax.linalg.transfer import for_jit
 from sketchjax.losses import Loss
 from sketchjax.options import as_flag, as_number, as_scale
 from sketchjax.padding import can_pad, padded, padded_matrix
+from sketchjax.regression.fit import Fit
 from sketchjax.regression.loss_forms import checked_loss
+from sketchjax.regression.search import Start
 from sketchjax.regression.task import Task
 from sketchjax.tracing import is_eager, is_traced
 
@@ -81,7 +83,7 @@ def make_task(
     matrix = _padded_matrix(A, loss, dtype) if pad and can_pad(A, b, weights) else None
     if matrix is None:
         matrix = from_host(A, dtype) if isinstance(A, np.ndarray) else as_matrix(A, dtype=dtype)
-        b, weights = (None if v is None else for_jit(_dense(v), dtype) for v in (b, weights))
+        b, weights = (None if v is None else for_jit(densified(v), dtype) for v in (b, weights))
     else:
         weights = np.ones(A.shape[0], dtype) if weights is None else weights
         b, weights = (padded(values, matrix.shape[:1], dtype) for values in (b, weights))
@@ -119,10 +121,9 @@ def _padded_matrix(A: Any, loss: Loss, dtype: np.dtype) -> Matrix | None:
     return None if rows is None else Dense(rows)
 
 
-def _dense(value: Any) -> Any:
-    if not is_sparse(value):
-        return value
-    return value.todense() if is_traced(value) else as_scipy(value).toarray()
+def start_from(fit: Fit, dtype: np.dtype) -> Start:
+    """What a solver needs of an earlier fit, in this precision."""
+    return Start(*(for_jit(value, dtype) for value in (fit.coef, fit.intercept, fit.scale)))
 
 
 def as_solver(solver: Any) -> optax.GradientTransformation | None:

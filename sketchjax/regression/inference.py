@@ -24,6 +24,7 @@ from sketchjax.regression.arguments import (
     deciding_arrays,
     describe_bad_values,
     make_task,
+    start_from,
 )
 from sketchjax.regression.covariance import Errors, standard_errors
 from sketchjax.regression.fit import Fit
@@ -81,7 +82,7 @@ def summarize(
         labels, count = (
             (None, 0) if clusters is None else _numbered(clusters, A.shape[0], len(task.b))
         )
-        fitted = Start(*(_as_type(value, dtype) for value in (fit.coef, fit.intercept, fit.scale)))
+        fitted = start_from(fit, dtype)
         errors, status = _errors(task, fitted, labels, count, kind)
         if not is_traced((status, fit.scale)):
             # A problem that the fit has flagged already keeps its NaN results.
@@ -89,10 +90,6 @@ def summarize(
         report(status, "summarize", throw=throw, explain=lambda: describe_bad_values(task))
         fields: tuple[Any, ...] = (fit, *to_caller(errors), "cluster-robust" if count else kind)
         return Summary(*fields)
-
-
-def _as_type(value: Any, dtype: np.dtype) -> Any:
-    return value if value.dtype == dtype else value.astype(dtype)
 
 
 def check_request(fit: Fit, kind: str, clustered: bool) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from sketchjax.losses import L1, Check, Huber, Loss, Traits
+from sketchjax.options import as_loss
 from sketchjax.tracing import is_traced
 
 _UNIT_HUBER = Huber(1.0)
@@ -22,15 +23,11 @@ _SLACK = 1e-4
 
 def checked_loss(loss: Any, dtype: np.dtype) -> Loss:
     """`loss` with parameters of type `dtype`, and with its traits known."""
-    if isinstance(loss, type) and issubclass(loss, Loss):
-        raise TypeError(f"loss must be an instance: write {loss.__name__}(), not {loss.__name__}")
-    if not isinstance(loss, Loss):
-        raise TypeError(f"loss must be a sketchjax.losses.Loss such as Huber(), got {loss!r}")
+    loss = as_loss(loss, dtype)
     if not hasattr(loss, "convex"):
         raise TypeError(f"the loss {type(loss).__name__} must declare convex = True or False")
     if loss.traits() is None:
-        return Probed.of(jax.tree.map(lambda value: _as_float(value, dtype), loss), dtype)
-    loss = jax.tree.map(lambda value: _one_number(value, dtype), loss)
+        return Probed.of(loss, dtype)
     traits = traits_of(loss)
     if traits.counting:
         raise ValueError("the loss L0 is for low-rank approximation only; try Tukey() or L1()")
@@ -39,20 +36,6 @@ def checked_loss(loss: Any, dtype: np.dtype) -> Loss:
     if traits.power < 1:
         raise ValueError(f"regression needs Lp with p ≥ 1, got p = {traits.power}")
     return L1() if traits.power == 1 else loss
-
-
-def _as_float(value: Any, dtype: np.dtype) -> Any:
-    value = value if isinstance(value, jax.Array) else np.array(value)
-    return value.astype(dtype) if jnp.issubdtype(value.dtype, jnp.floating) else value
-
-
-def _one_number(value: Any, dtype: np.dtype) -> Any:
-    if np.ndim(value):
-        raise ValueError(
-            f"each parameter of the loss must be one number, but has shape {np.shape(value)}; "
-            "use vmap for many"
-        )
-    return value.astype(dtype) if is_traced(value) else np.array(value, dtype)
 
 
 def traits_of(loss: Loss) -> Traits:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sketchjax import sketches
-from sketchjax.inputs import as_size
+from sketchjax.inputs import Matrix, as_size
 from sketchjax.losses import Loss
 from sketchjax.regression.loss_forms import is_linear_program, traits_of
 from sketchjax.regression.task import Task
@@ -125,9 +125,8 @@ def choose_sketch(
 def _build_sketch(key: jax.Array, task: Task, family: Any, size: int, refine: bool) -> Any:
     if family is sketches.sensitivity_sample:
         return None
-    live = None if task.weights is None else (task.weights > 0).reshape(len(task.b), -1).any(1)
-    if family is sketches.uniform_sample and live is not None and size < len(live):
-        return draw(key, size, live.astype(task.b.dtype))
+    if family is sketches.uniform_sample and task.weights is not None and size < len(task.b):
+        return draw(key, size, _live_rows(task.weights))
     if family is None and not refine:
         return default_sketch(key, size, task)
     family = family or sketches.uniform_sample
@@ -137,11 +136,24 @@ def _build_sketch(key: jax.Array, task: Task, family: Any, size: int, refine: bo
     else:
         # A sampler that looks at the data gets whatever else of the task it needs.
         matrix, b, loss = jax.lax.stop_gradient((task.matrix, task.b, task.loss))
-        if task.weights is not None and live is not None:
-            matrix, b = matrix.keep_rows(live), jnp.where(task.weights.T > 0, b.T, 0).T
+        if task.weights is not None:
+            matrix, b = _without_dead_rows(matrix, b, task.weights)
         needed = {name for name, known in parameters.items() if known.default is known.empty}
         extras = {name: value for name, value in (("b", b), ("loss", loss)) if name in needed}
         sketch = family(key, size, matrix, **extras)
     if not isinstance(sketch, Sketch):
         raise TypeError(f"sketch must return a sketch, but it returned {type(sketch).__name__}")
     return sketch
+
+
+@jax.jit
+def _live_rows(weights: jax.Array) -> jax.Array:
+    """1 for each row that any target counts, and otherwise 0."""
+    return (weights > 0).reshape(len(weights), -1).any(1).astype(weights.dtype)
+
+
+@jax.jit
+def _without_dead_rows(
+    matrix: Matrix, b: jax.Array, weights: jax.Array
+) -> tuple[Matrix, jax.Array]:
+    return matrix.keep_rows(_live_rows(weights) > 0), jnp.where(weights.T > 0, b.T, 0).T

@@ -70,10 +70,9 @@ class Sketch:
         raise NotImplementedError
 
     @property
-    @public
     def weights(self) -> jax.Array:
         """The (m,) weights of the sketched problem, min Σ weights·M(S @ r)."""
-        return jnp.ones(self.shape[0])
+        return _ones(self.shape[0])
 
     @property
     def T(self) -> "Transposed":
@@ -234,6 +233,11 @@ def _backward(sketch: Sketch, operand: Operand, flip: bool = False) -> jax.Array
     y = operand.todense() if isinstance(operand, Sparse) else operand
     like = jnp.zeros_like(y, shape=(sketch.shape[1], *y.shape[1:]))
     return jax.vjp(lambda A: _forward(sketch, A, None), like)[1](y)[0]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _ones(count: int) -> jax.Array:
+    return jnp.ones(count)
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sketchjax.boundary import public
 from sketchjax.inputs import as_size, compute_dtype
 from sketchjax.linalg.blocking import (
     block_length,
@@ -271,10 +270,9 @@ class MSketch(Hashed):
         return edges, rates / rates.sum()
 
     @property
-    @public
     def weights(self) -> jax.Array:
         edges, shares = self._levels()
-        return jnp.asarray(np.repeat(1 / shares, np.diff(edges)))
+        return jax.device_put(np.repeat(1 / shares, np.diff(edges)))
 
     def _slots(self, positions: jax.Array, nonzero: Any = 0) -> jax.Array:
         edges, shares = self._levels()

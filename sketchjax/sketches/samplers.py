@@ -12,7 +12,7 @@ from sketchjax.linalg.dense import Dense, dot, transposed_dot
 from sketchjax.linalg.programs import jit_on_any_mesh
 from sketchjax.linalg.transfer import on_device
 from sketchjax.losses import L2, Loss
-from sketchjax.options import as_flag, require_loss
+from sketchjax.options import as_flag, as_loss
 from sketchjax.sketches.leverage import (
     PROBES,
     estimated_leverage,
@@ -76,11 +76,10 @@ def sensitivity_sample(
     cost falls like d/m. `b` is (n,) or (n, t), and `weights` (n,). The returned weights include
     them, and rows of weight 0 are never drawn, even if they hold NaN.
     """
-    require_loss(loss)
     check_row_order({"A": A, "b": b, "weights": weights})
     b = numeric(b, "b")
     with scorable(A, b, throw=throw) as (matrix, finish):
-        count = matrix.shape[0]
+        count, loss = matrix.shape[0], as_loss(loss, matrix.dtype)
         if b.ndim not in (1, 2) or b.shape[0] != count:
             raise ValueError(f"b must have shape ({count},) or ({count}, t) like A, got {b.shape}")
         if weights is not None:
@@ -105,12 +104,11 @@ def residual_sample(
     estimated by random projection. A 32nd of the draws is uniform, and all are if every row lies
     in the span.
     """
-    require_loss(loss)
     basis = numeric(basis, "basis")
     with scorable(A, throw=throw) as (matrix, finish):
         if basis.ndim != 2 or basis.shape[0] != matrix.shape[1]:
             raise ValueError(f"basis must have shape ({matrix.shape[1]}, k), got {basis.shape}")
-        data = matrix, on_device(basis, matrix.dtype), loss
+        data = matrix, on_device(basis, matrix.dtype), as_loss(loss, matrix.dtype)
         return finish(_residual_sample(as_key(key), as_size(m, "m"), *data), "A, basis or the loss")
 
 
