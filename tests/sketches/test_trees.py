@@ -25,3 +25,20 @@ def test_half_precision_is_summed_in_float32(key):
     assert sketched.dtype == np.float32
     assert_allclose(sketched, sj.CountSketch(key, 2, 5000) @ np.ones(5000))
     assert sj.tree_unsketch(key, sketched, tree)[0].dtype == jnp.bfloat16
+
+
+def test_large_integers_do_not_wrap(key, x64_off):
+    for leaf in (np.array([2**40]), 2**40):
+        sketched = sj.tree_sketch(key, leaf, 1)
+        assert abs(sketched[0]) == 2.0**40
+    assert abs(sj.tree_unsketch(key, np.array([2**40]), 0.0)) == 2.0**40
+
+
+def test_the_gradient_of_an_integer_leaf_counts_as_zeros(key):
+    parameters = {"count": jnp.arange(3), "w": jnp.ones(4)}
+    gradients = jax.grad(lambda p: (p["w"] ** 2).sum(), allow_int=True)(parameters)
+    sketched = sj.tree_sketch(key, gradients, 5)
+    assert_allclose(sketched, sj.CountSketch(key, 5, 7) @ np.array([0, 0, 0, 2.0, 2, 2, 2]))
+    restored = sj.tree_unsketch(key, sketched, gradients)
+    assert restored["count"].dtype == jax.dtypes.float0 and restored["count"].shape == (3,)
+    assert_allclose(restored["w"], sj.tree_unsketch(key, sketched, parameters)["w"])

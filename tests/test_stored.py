@@ -1,0 +1,78 @@
+"""Results and sketches that outlive a process: old pickles, and Orbax checkpoints."""
+
+import pickle
+from pathlib import Path
+
+import equinox
+import jax
+import numpy as np
+import orbax.checkpoint
+import pytest
+
+import sketchjax as sj
+from tests.make_pickles import outputs, sketches
+
+pytestmark = [
+    pytest.mark.usefixtures("x64_off"),
+    pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning"),
+]
+A, B, STORED = pickle.loads(Path(__file__).with_name("old_pickles.pkl").read_bytes())
+PYTREES = [name for name in STORED if not name.startswith(("Robust", "Sketched"))]
+
+
+def assert_same_outputs(value, name):
+    found = outputs(value, A, B)
+    for method, expected in STORED[name][1].items():
+        assert found[method].dtype == expected.dtype
+        tolerance = 1e-5 * np.abs(expected).max()
+        np.testing.assert_allclose(found[method], expected, rtol=0, atol=tolerance, err_msg=method)
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_an_old_pickle_opens_and_gives_the_same_outputs(name):
+    value = pickle.loads(STORED[name][0])
+    assert repr(value)
+    assert_same_outputs(value, name)
+
+
+def test_a_key_still_gives_the_same_sketch():
+    for name, sketch in sketches().items():
+        assert_same_outputs(sketch, name)
+
+
+def test_an_old_fit_is_a_start_and_has_a_summary(key):
+    old = pickle.loads(STORED["fit"][0])
+    new = sj.regress(key, A, B, old.loss, intercept=True, ridge=old.ridge, init=old)
+    np.testing.assert_allclose(new.coef, old.coef, rtol=1e-4)
+    assert_same_outputs(sj.summarize(old, A, B), "summary")
+
+
+def test_orbax_restores_every_result_and_sketch(key, tmp_path):
+    saved = {name: pickle.loads(STORED[name][0]) for name in PYTREES}
+    saved["float64 fit"] = sj.regress(key, A.astype(float), B)
+    # A mapped copy has the structure and the shapes, and none of the values.
+    like = jax.tree.map(_emptied, saved)
+    with orbax.checkpoint.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", saved)
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "state", like)
+    assert jax.tree.structure(restored) == jax.tree.structure(saved)
+    assert repr(restored.pop("float64 fit")) == repr(saved["float64 fit"])
+    for name, value in restored.items():
+        assert_same_outputs(value, name)
+
+
+def _emptied(leaf):
+    if isinstance(leaf, jax.Array):
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding)
+    return np.zeros_like(leaf) if isinstance(leaf, np.ndarray) else type(leaf)(0)
+
+
+@pytest.mark.parametrize("name", PYTREES)
+def test_the_structure_does_not_depend_on_the_leaves(name):
+    value = pickle.loads(STORED[name][0])
+    for stand_in in (0, 1.5, True, "text", object()):
+        mapped = jax.tree.map(lambda _, leaf=stand_in: leaf, value)
+        assert jax.tree.structure(mapped) == jax.tree.structure(value)
+    joined = equinox.combine(*equinox.partition(value, equinox.is_inexact_array))
+    assert jax.tree.structure(joined) == jax.tree.structure(value)
