@@ -51,7 +51,7 @@ _ADVICE = {
     Status.BAD_PARAMETER: "scale, ridge, tol or a parameter of the loss is out of range",
     Status.UNEVEN_ROWS: (
         "a few rows, or their weights, are so large that they hide the others; "
-        "fit a dense A outside jit, use float64, or rescale those rows"
+        "fit in memory and outside transformations, or remove those rows"
     ),
 }
 

@@ -47,6 +47,7 @@ class Block(NamedTuple):
     def combine_exactly(self, y: jax.Array) -> jax.Array:
         """y @ self, rounding only each product. The columns must have a mean square near 1."""
         terms, bound = y[:, None] * self.whole(), 4 * jnp.sqrt(dot(y, y) * len(y))
+        bound = jnp.minimum(bound, jnp.finfo(y.dtype).max / 4)
         # Rounded to the last place of a bound on their sum, the leading parts add up exactly.
         leading = (terms + bound) - bound
         return leading.sum(0) + (terms - leading).sum(0)

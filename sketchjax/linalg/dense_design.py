@@ -104,12 +104,12 @@ class DenseDesign(Design):
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         def work(z: Block, weights: jax.Array | None) -> tuple[jax.Array, ...]:
             weights = z.ones if weights is None else z.ones * weights
-            sizes = jnp.abs(z.columns)
+            roots, sizes = jnp.sqrt(weights), jnp.abs(z.columns)
             parts = (sizes, jnp.maximum(sizes - blur, 0))
-            return weights.sum(), *((weights[:, None] * part).sum(0) for part in parts)
+            return weights.sum(), roots.sum(), *((roots[:, None] * part).sum(0) for part in parts)
 
-        total, sizes, excess = self._sum(work, weights, stride)
-        return total, sizes, excess != 0
+        total, roots, sizes, excess = self._sum(work, weights, stride)
+        return total, sizes / roots, excess != 0
 
     def column_squares(self, weights: jax.Array) -> jax.Array:
         return self._sum(lambda z, w: z._replace(columns=z.columns**2).combine(w, False), weights)

@@ -67,6 +67,10 @@ class Design:
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
+    def precentred(self) -> Self:
+        """The same Z, prepared so that a large offset cancels no digits. `live` must then stay."""
+        return self
+
     def times(self, x: jax.Array) -> jax.Array:
         """Z @ x, for x of shape (k,) or (k, t)."""
         raise NotImplementedError
@@ -96,7 +100,10 @@ class Design:
     def column_sizes(
         self, weights: jax.Array | None, blur: jax.Array, stride: Any = 1
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The rows' weight, the (d,) weighted sums of |Z|, and where any |Z| exceeds `blur`."""
+        """The rows' weight, the (d,) means of |Z|, and where any |Z| exceeds `blur`.
+
+        The means are weighted by √weights, which keeps weights·Z² in range for any weights.
+        """
         raise NotImplementedError
 
     def column_squares(self, weights: jax.Array) -> jax.Array:

@@ -1,6 +1,6 @@
 """The standardised matrix for sparse data. The shift stays implicit, so no zero is filled in."""
 
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,14 +9,51 @@ from jax import lax
 from sketchjax.linalg.dense import dot, transposed_dot
 from sketchjax.linalg.design import Apply, Design
 from sketchjax.linalg.sparse import Sparse
-from sketchjax.tracing import pytree
+from sketchjax.linalg.typical import ninther, typical_indices
+from sketchjax.tracing import pytree, when
 
 
 @pytree
 class SparseDesign(Design):
-    """Z = [A·gain, 1] @ C, where the k×k matrix C subtracts the shift."""
+    """Z = [A·gain, 1] @ C, where the k×k matrix C subtracts the shift.
+
+    A column with an entry in every row may have its `origin` subtracted from the stored values
+    instead, which then are `centred`.
+    """
 
     matrix: Sparse
+    origin: jax.Array | None = None
+    centred: jax.Array | None = None
+
+    @property
+    def _stored(self) -> Sparse:
+        return self.matrix if self.centred is None else self.matrix.with_values(self.centred)
+
+    @property
+    def _offset(self) -> jax.Array:
+        """What is still to be subtracted from each column of `_stored`·gain."""
+        return (self.shift - (0 if self.origin is None else self.origin)) * self.gain
+
+    def precentred(self) -> Self:
+        if not self.intercept or not self.matrix.values.size:
+            return self
+        matrix, live = lax.stop_gradient(self.matrix), self._mask(None)
+        weights = None if self.live is None or not self.live.ndim else live
+        typical = ninther(matrix.take(typical_indices(len(live), weights)))
+
+        def full_columns(_: jax.Array) -> jax.Array:
+            # Sums of the row numbers' squares tell a full column from one with repeated entries.
+            def marks(rows: jax.Array, present: jax.Array) -> jax.Array:
+                return jnp.stack([present, present * (rows.astype(jnp.uint32) + 1) ** 2], 1)
+
+            found = marks(matrix.rows, (matrix.values != 0) & (live[matrix.rows] > 0))
+            wanted = marks(jnp.arange(len(live)), live > 0).sum(0, dtype=jnp.uint32)
+            return (jax.ops.segment_sum(found, matrix.columns, len(typical)) == wanted).all(1)
+
+        full = when((typical != 0).any(), full_columns, jnp.zeros(len(typical), bool))
+        origin = jnp.where(full & jnp.isfinite(typical), typical, 0)
+        change = jnp.where(matrix.values != 0, origin[matrix.columns], 0)
+        return self.replace(origin=origin, centred=self.matrix.values - change)
 
     @property
     def gram_cost(self) -> float:
@@ -26,11 +63,11 @@ class SparseDesign(Design):
 
     @property
     def cancelled(self) -> jax.Array | None:
-        return jnp.pad(jnp.abs(self.shift * self.gain), (0, 1)) if self.intercept else None
+        return jnp.pad(jnp.abs(self._offset), (0, 1)) if self.intercept else None
 
     def _scaled(self) -> Sparse:
         """A·gain, with dead rows and bad entries at zero."""
-        values = self.matrix.values
+        values = self._stored.values
         if self.live is not None:
             live = self.live[self.matrix.rows] if self.live.ndim else True
             values = jnp.where(live & jnp.isfinite(values), values, 0)
@@ -39,7 +76,7 @@ class SparseDesign(Design):
     def _clean(self) -> tuple[Sparse, jax.Array]:
         """A matrix and a column scale whose product is `_scaled()`, with no pass if none is due."""
         if self.live is None:
-            return self.matrix, self.gain
+            return self._stored, self.gain
         return self._scaled(), jnp.ones_like(self.gain)
 
     def _mask(self, rows: jax.Array | None) -> jax.Array:
@@ -51,14 +88,14 @@ class SparseDesign(Design):
         if not self.intercept:
             return columns
         ones = ones[..., None]
-        return jnp.concatenate([columns - ones * (self.shift * self.gain), ones], axis=-1)
+        return jnp.concatenate([columns - ones * self._offset, ones], axis=-1)
 
     def times(self, x: jax.Array) -> jax.Array:
         matrix, gain = self._clean()
         slopes = x[: len(gain)]
         product = matrix.times((gain * slopes.T).T)
         if self.intercept:
-            product += x[-1] - dot(self.shift * self.gain, slopes)
+            product += x[-1] - dot(self._offset, slopes)
         return self._mask(product)
 
     def transposed_times(self, y: jax.Array) -> jax.Array:
@@ -83,7 +120,7 @@ class SparseDesign(Design):
 
     def _repair(self, gram: jax.Array, weights: jax.Array, basis: jax.Array) -> jax.Array:
         """Recompute by products the few columns of `gram` that cancellation has spoilt."""
-        size = jnp.append(1 + jnp.abs(self.shift * self.gain), jnp.ones(1, self.dtype))
+        size = jnp.append(1 + jnp.abs(self._offset), jnp.ones(1, self.dtype))
         growth = ((basis * size[: len(basis), None]) ** 2).sum(0)
         spoilt = growth * jnp.finfo(self.dtype).eps ** 0.5 > 1
         order = jnp.argsort(jnp.where(spoilt, growth, jnp.inf))
@@ -99,6 +136,7 @@ class SparseDesign(Design):
         self, weights: jax.Array | None, blur: jax.Array, stride: Any = 1
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         weights, values, columns = self._mask(weights), self.matrix.values, self.matrix.columns
+        weight, weights = weights.sum(), jnp.sqrt(weights)
         # A stored zero, such as padding, counts as absent.
         shares = jnp.where((values != 0) & jnp.isfinite(values), weights[self.matrix.rows], 0)
         sizes = jnp.where(
@@ -111,10 +149,10 @@ class SparseDesign(Design):
         total, zero = weights.sum(), jnp.abs(self.shift * self.gain)
         gaps = (counts != (weights > 0).sum()) & (zero > 0)
         absent = jnp.maximum(jnp.abs(total - stored), jnp.finfo(self.dtype).eps * total)
-        return total, sizes + gaps * absent * zero, gaps | (excess > 0)
+        return weight, (sizes + gaps * absent * zero) / total, gaps | (excess > 0)
 
     def column_squares(self, weights: jax.Array) -> jax.Array:
-        scaled, weights, shift = self._scaled(), self._mask(weights), self.shift * self.gain
+        scaled, weights, shift = self._scaled(), self._mask(weights), self._offset
         terms = scaled.values * (scaled.values - 2 * shift[scaled.columns])
         squares = scaled.with_values(terms).transposed_times(weights) + shift**2 * weights.sum()
         return jnp.append(squares, weights.sum()) if self.intercept else squares

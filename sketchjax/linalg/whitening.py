@@ -59,7 +59,7 @@ def standardise(
         shift = ninther(design.matrix.take(typical_indices(design.shape[0], weights)))
     design = design.replace(shift=shift, gain=jnp.ones_like(shift))
     total, sizes, varies = design.column_sizes(weights, blur_of(shift), stride)
-    sizes = jnp.where(varies, sizes / total, jnp.abs(shift))
+    sizes = jnp.where(varies, sizes, jnp.abs(shift))
     return design.replace(gain=1 / jnp.where(sizes == 0, 1, sizes)), total, varies
 
 

@@ -1,6 +1,7 @@
 """`regress` and `lstsq`."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,7 @@ from sketchjax.inputs import (
     compute_dtype,
     numeric,
 )
+from sketchjax.linalg.dense import Dense
 from sketchjax.linalg.sharding import with_automatic_axes
 from sketchjax.losses import L2, Huber, Loss
 from sketchjax.options import as_flag, as_max_steps, as_number, earlier_result
@@ -25,6 +27,7 @@ from sketchjax.padding import can_pad
 from sketchjax.precision import host_precision
 from sketchjax.regression import one_pass
 from sketchjax.regression.arguments import (
+    MAX_WIDE_SPARSE_ENTRIES,
     as_solver,
     deciding_arrays,
     describe_bad_values,
@@ -34,11 +37,12 @@ from sketchjax.regression.arguments import (
 from sketchjax.regression.exact import fit_exactly
 from sketchjax.regression.fit import Fit
 from sketchjax.regression.loss_forms import as_given
-from sketchjax.regression.search import Options, Start
+from sketchjax.regression.search import Options
 from sketchjax.regression.sketch_choice import choose_sketch
-from sketchjax.regression.task import Estimate, Task
+from sketchjax.regression.task import Estimate, Start, Task
 from sketchjax.sketches import Sketch
-from sketchjax.status import report
+from sketchjax.status import Status, report
+from sketchjax.tracing import is_eager, is_traced
 
 _HUBER = Huber()
 
@@ -131,6 +135,9 @@ def regress(
             solver,
         )
         estimate = _solve(key, task, options, refine, sample_size)
+        if _needs_rotation(task, estimate):
+            task = task.replace(matrix=Dense(task.matrix.todense()))
+            estimate = _solve(key, task, options.replace(rotate=True), refine, sample_size)
         report(estimate.status, "regress", throw=throw, explain=lambda: describe_bad_values(task))
         ridge = np.zeros((), dtype) if task.ridge is None else task.ridge
         loss = as_given(task.loss)
@@ -148,6 +155,17 @@ def lstsq(key: chex.PRNGKey, A: Any, b: Any, **options: Any) -> Fit:
     in scaled columns.
     """
     return regress(key, A, b, L2(), **options)
+
+
+def _needs_rotation(task: Task, estimate: Estimate) -> bool:
+    """A program rotates only a small dense A. An eager call can afford to try again with a copy."""
+    if (
+        not is_eager()
+        or is_traced(estimate)
+        or int(Status.UNEVEN_ROWS) not in np.asarray(estimate.status)
+    ):
+        return False
+    return math.prod(task.matrix.shape) <= max(task.matrix.values.size, MAX_WIDE_SPARSE_ENTRIES)
 
 
 def _as_start(init: Fit, task: Task) -> Start:

@@ -1,7 +1,7 @@
 """Losses that are hard from afar, reached through easier ones. Each solution starts the next."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,15 @@ from sketchjax.regression.scale import ScaleRule
 
 # Each stage rounds a kink over this share of the last width.
 _SHARPENING = 0.2
-# A stage before the last only has to come near.
+# A power before the last only has to come near.
 _STAGE_TOL = 1e-3
+
+
+class _Stage(NamedTuple):
+    problem: Problem
+    tol: jax.Array
+    last: jax.Array
+    onwards: jax.Array | float  # the share of the last stage's move to add to the start
 
 
 def sharpen_kinks(
@@ -26,12 +33,18 @@ def sharpen_kinks(
     assert isinstance(problem.loss, RoundedKinks)
     formula, narrowest = problem.loss.formula, problem.loss.width
 
-    def rounded(stage: jax.Array) -> tuple[Problem, jax.Array]:
-        width = jnp.maximum(_SHARPENING**stage, narrowest)
-        return problem.replace(loss=RoundedKinks(formula, width)), width == narrowest
+    def width_at(stage: jax.Array) -> jax.Array:
+        return jnp.maximum(_SHARPENING**stage, narrowest)
 
-    # A secant across a kink has this much rounding.
-    limits = Limits(jnp.maximum(limits.tol, problem.eps / narrowest), limits.max_steps)
+    def rounded(stage: jax.Array) -> _Stage:
+        width, before = width_at(stage), width_at(stage - 1)
+        # While the same rows lie on the kinks, x is linear in the width (Madsen and Nielsen).
+        onwards = jnp.where(stage > 1, (width - before) / (before - width_at(stage - 2)), 0)
+        # Each stage must find those rows. A secant across a kink has this much rounding.
+        tol = jnp.maximum(limits.tol, problem.eps / width)
+        eased = problem.replace(loss=RoundedKinks(formula, width))
+        return _Stage(eased, tol, width == narrowest, onwards)
+
     return _in_stages(rounded, problem, basis, rule, guess, limits)
 
 
@@ -40,9 +53,10 @@ def raise_power(
 ) -> Solution:
     """From least squares, by doubling p. Newton's method alone shrinks a residual by 1/p a step."""
 
-    def power(stage: jax.Array) -> tuple[Problem, jax.Array]:
-        reached = with_power_up_to(2 ** (stage + 1), problem)
-        return reached, ~(2 ** (stage + 1) < jnp.asarray(problem.degree))
+    def power(stage: jax.Array) -> _Stage:
+        last = ~(2 ** (stage + 1) < jnp.asarray(problem.degree))
+        tol = jnp.maximum(limits.tol, jnp.where(last, 0, _STAGE_TOL))
+        return _Stage(with_power_up_to(2 ** (stage + 1), problem), tol, last, 0.0)
 
     return _in_stages(power, problem, basis, rule, guess, limits)
 
@@ -55,24 +69,24 @@ def with_power_up_to(most: jax.Array | float, problem: Problem) -> Problem:
 
 
 def _in_stages(
-    stage_of: Callable[[jax.Array], tuple[Problem, jax.Array]],
+    stage_of: Callable[[jax.Array], _Stage],
     problem: Problem,
     basis: jax.Array,
     rule: ScaleRule,
     guess: Guess,
     limits: Limits,
 ) -> Solution:
-    """`stage_of(0), stage_of(1), ...` give a problem, and whether it is the last."""
+    """Solve `stage_of(0)`, `stage_of(1)` and so on."""
 
     def advance(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        before, stage, _ = state
-        eased, last = stage_of(stage)
-        tol = jnp.where(last, limits.tol, jnp.maximum(limits.tol, _STAGE_TOL))
-        start = Guess(before.x, before.scale, guess.reach)
+        before, move, stage, _ = state
+        eased, tol, last, onwards = stage_of(stage)
+        start = Guess(before.x + onwards * move, before.scale, guess.reach)
         found = descend(eased, basis, rule, start, Limits(tol, limits.max_steps))
-        done = last | jnp.isnan(found.x).any()
-        return found._replace(steps=before.steps + found.steps), stage + 1, done
+        found = found._replace(steps=before.steps + found.steps)
+        return found, found.x - before.x, stage + 1, last | jnp.isnan(found.x).any()
 
     x, no = guess.x, jnp.zeros((), bool)
     first = Solution(x, guess.scale, problem.b, jnp.int32(0), no, no, x, x)
-    return lax.while_loop(lambda state: ~state[2], advance, (first, jnp.zeros((), x.dtype), no))[0]
+    start = first, jnp.zeros_like(x), jnp.zeros((), x.dtype), no
+    return lax.while_loop(lambda state: ~state[3], advance, start)[0]

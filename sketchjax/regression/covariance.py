@@ -65,8 +65,9 @@ def standard_errors(
     """The errors of the fit `fitted` to `task`, and the status of the data."""
     status = input_status(task, scan_matrix=True)
     fixed = lax.stop_gradient(task)
-    white = whiten(fixed.design(), tamed_weights(fixed))
-    design = task.design().replace(shift=white.shift, gain=white.gain)
+    design = task.design().precentred()
+    white = whiten(lax.stop_gradient(design), tamed_weights(fixed))
+    design = design.replace(shift=white.shift, gain=white.gain)
     residual = pose(task, design).residual(design.from_coefficients(fitted.coef, fitted.intercept))
     count = row_count(task.weights, len(task.b), task.b.dtype)
     setting = make_setting(task, white, residual, fitted.scale, count)

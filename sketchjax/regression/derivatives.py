@@ -61,7 +61,7 @@ def differentiable(task: Task, found: Found) -> Estimate:
     task, found = task.harmless(usable), _harmless(usable, found)
     frame = found.coordinates
     design = task.design().replace(shift=found.shift, gain=frame.gain, live=usable_rows(task))
-    problem = pose(task, design)
+    problem = pose(task, design.precentred())
     held, drifting = _null_directions(problem, found)
     optimum = _Optimum(problem, frame.basis + held, found.residual)
 

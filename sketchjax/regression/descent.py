@@ -15,6 +15,8 @@ from jax import lax
 from sketchjax.linalg.dense import dot, row_sums, transposed_dot
 from sketchjax.linalg.whitening import inverse_root
 from sketchjax.regression.line_search import line_search
+from sketchjax.regression.loss_forms import traits_of
+from sketchjax.regression.optimality import LAST_STEP_GAIN, imbalance_of
 from sketchjax.regression.problem import Problem, positive_or
 from sketchjax.regression.rough_fit import Guess
 from sketchjax.regression.scale import (
@@ -26,10 +28,10 @@ from sketchjax.regression.scale import (
 )
 from sketchjax.tracing import pytree, select, when
 
-# The step after the last pass is trusted to shrink the gradient by at most this factor.
-_LAST_STEP_GAIN = 1e3
 # After this many steps the scale waits for the fit at each of its values, which cannot cycle.
 _EAGER_SCALE_STEPS = 20
+# By then, restarts have dealt with a row of any size that float32 holds.
+_LATE_STEPS = 40
 
 
 @pytree
@@ -107,6 +109,9 @@ def descend(
     # The first steps of a small problem are slow because they start far away, not for want of
     # weights. In a batch, one problem that reweighs makes its whole group pay.
     patience = 8 if design.blocks == 1 else 2
+    # Only Newton's steps follow a kink, and one that ends on a new kink gains nothing.
+    kinked = traits_of(problem.loss).kinked
+    gain = 1 / LAST_STEP_GAIN if quadratic else 1 if kinked else 0.02
 
     def iterate(state: _State) -> _State:
         before = state.scale
@@ -123,7 +128,7 @@ def descend(
         goal = jnp.maximum(limits.tol, attainable)
         stalls = jnp.where(error < 0.7 * state.best, 0, state.stalls + 1)
         # One more step comes without a pass, and gains about `rate`.
-        reached = error * jnp.clip(rate, 1 / _LAST_STEP_GAIN if quadratic else 0.02, 1) <= goal
+        reached = error * jnp.clip(rate, gain, 1) <= goal
         reached |= (stalls >= 3) & (error <= 300 * attainable)
         reached |= (stalls >= 20) & (error <= eps**0.5)
         settled = jnp.abs(state.gap) <= jnp.maximum(30 * goal * scale, level / 8)
@@ -141,7 +146,7 @@ def descend(
         due = (remaining > 2 + 2 * design.gram_cost) & (old.age >= design.gram_cost // 4)
         # New weights end the conjugate directions, which alone can follow a nearly flat valley.
         due &= (stalls < 10) | (old.age >= 2)
-        reweigh = due & (state.steps >= patience) & ~converged & ~state.restart
+        reweigh = ~converged & (kinked | (due & (state.steps >= patience) & ~state.restart))
         direction = _redirect(problem, basis, state, slope, length, reweigh, floor or eps**0.75)
         return state._replace(
             scale=scale,
@@ -173,27 +178,12 @@ def descend(
     step = last.reach * dot(last.turn, last.gradient)
     gradient = problem.pull(end.pulled, end.x, end.scale)
     slope = dot(gradient, basis)
-    safe = end.converged & (dot(step, step) <= 1e4 * dot(slope, slope))
+    safe = end.converged & (not kinked) & (dot(step, step) <= 1e4 * dot(slope, slope))
     step = jnp.where(safe, end.scale * dot(basis, step), 0)
     x = jnp.where(jnp.isnan(end.error), jnp.nan, end.x + step)
     imbalance = imbalance_of(problem, gradient, end.x, end.residual, end.scale, limits.tol)
     outcome = end.steps - 1, end.converged, end.exact, imbalance
     return Solution(x, end.scale, end.residual, *outcome, step)
-
-
-def imbalance_of(
-    problem: Problem,
-    gradient: jax.Array,
-    x: jax.Array,
-    residual: jax.Array,
-    scale: jax.Array,
-    tol: jax.Array | float,
-) -> jax.Array:
-    """`Solution.imbalance`. The bound is generous, since it only has to catch a wrong basis."""
-    level = problem.rounding.level(x)
-    force = positive_or(problem.force(residual, scale, level), 1)
-    allowed = (tol + level / (scale * force)) * _LAST_STEP_GAIN + problem.eps ** (1 / 3)
-    return jnp.abs(gradient) / (force * allowed)
 
 
 def _advance(
@@ -209,7 +199,8 @@ def _advance(
 
     def after(residual: jax.Array, change: jax.Array) -> jax.Array:
         """On a restart `residual` is b, and rows that x fits to rounding are left with none."""
-        target = jnp.where(state.restart, residual, 0)
+        # If restarts go on, a huge row's terms cancel, and its rounding exceeds that of its target.
+        target = jnp.where(state.restart, residual, 0) * jnp.maximum(state.steps - _LATE_STEPS, 1)
         return problem.rounding.flushed(residual - change, target, state.x)
 
     def respond(change: jax.Array, rows: tuple[jax.Array, jax.Array | None]) -> jax.Array:
@@ -285,6 +276,9 @@ def _redirect(
         v = state.residual / state.scale
         safe, sharp = jnp.abs(problem.loss.weight(v)), problem.loss.curvature(v)
         weights = jnp.where(jnp.isfinite(sharp), sharp + damping * (safe - sharp), safe)
+        if traits_of(problem.loss).kinked:
+            # Nothing else would hold a row on a kink away from 0.
+            weights = jnp.maximum(weights, sharp)
         current = dot(basis, old.turn)
         gram = problem.design.gram(problem.weigh(weights), current)
         least = floor * positive_or(problem.mean(safe), 1) * transposed_dot(old.turn, old.turn)

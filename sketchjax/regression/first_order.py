@@ -8,7 +8,8 @@ import optax
 from jax import lax
 
 from sketchjax.linalg.dense import dot
-from sketchjax.regression.descent import Limits, Solution, imbalance_of
+from sketchjax.regression.descent import Limits, Solution
+from sketchjax.regression.optimality import imbalance_of
 from sketchjax.regression.problem import Problem, positive_or
 from sketchjax.regression.rough_fit import Guess
 from sketchjax.regression.scale import Chase, MedianScale, ScaleRule, chase

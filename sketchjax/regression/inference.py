@@ -28,9 +28,8 @@ from sketchjax.regression.arguments import (
 )
 from sketchjax.regression.covariance import Errors, standard_errors
 from sketchjax.regression.fit import Fit
-from sketchjax.regression.search import Start
 from sketchjax.regression.summary import Summary
-from sketchjax.regression.task import Task
+from sketchjax.regression.task import Start, Task
 from sketchjax.status import report
 from sketchjax.tracing import is_traced, warn
 

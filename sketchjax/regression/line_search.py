@@ -8,12 +8,15 @@ from jax import lax
 
 from sketchjax.linalg.dense import dot
 from sketchjax.linalg.dense_design import DenseDesign
+from sketchjax.regression.loss_forms import traits_of
 from sketchjax.regression.problem import Problem
 
 # A step is good enough once the slope has fallen to this share.
 _FLAT = 0.1
 # For a small convex problem, one more trial costs nearly as much as one more step.
 _FLAT_IF_SMALL = 0.3
+# A step must end on the kink that stops it, or the next Hessian would not hold it there.
+_FLAT_IF_KINKED = 1e-3
 _MAX_TRIALS = 80
 
 
@@ -45,6 +48,7 @@ def line_search(
     loss, stiffness = problem.loss, problem.stiffness(scale)
     small = isinstance(problem.design, DenseDesign) and problem.design.blocks == 1
     share = _FLAT_IF_SMALL if small and loss.convex else _FLAT
+    share = _FLAT_IF_KINKED if traits_of(loss).kinked else share
     inverse = 1 / scale
     ridge_slope = ridge_bend = jnp.zeros_like(scale)
     if stiffness is not None:

@@ -10,6 +10,7 @@ from sketchjax.linalg.implicit import known_value
 from sketchjax.linalg.typical import dominated
 from sketchjax.linalg.whitening import blur_of, standardise
 from sketchjax.regression.exact import fit_exactly
+from sketchjax.regression.loss_forms import traits_of
 from sketchjax.regression.reduction import sketch_rows
 from sketchjax.regression.search import Options
 from sketchjax.regression.sketch_choice import inflates_cost
@@ -26,23 +27,20 @@ from sketchjax.regression.task import (
 from sketchjax.sketches import (
     RowSample,
     Sketch,
-    sensitivity_sample,
     uniform_sample,
 )
 from sketchjax.sketches.row_sample import draw
+from sketchjax.sketches.samplers import sensitivities
 from sketchjax.status import Status
 
 
 def importance_sample(key: jax.Array, size: int, task: Task) -> RowSample:
     """A sensitivity sample whose weights, like those of any sketch, leave out the task's own."""
     task = lax.stop_gradient(task)
-    sample = sensitivity_sample(
-        key, size, task.matrix, task.b, task.loss, weights=task.weights, intercept=task.intercept
-    )
-    if task.weights is None:
-        return sample
-    own = task.weights[sample.indices]
-    return RowSample(sample.indices, jnp.where(own > 0, sample.weights / own, 0), task.shape[0])
+    unmask = not traits_of(task.loss).quadratic
+    scores = sensitivities(key, task.matrix, task.b, task.weights, unmask, task.intercept)
+    # Rounded to powers of two, the chances stay put when the data moves, as derivatives assume.
+    return draw(key, size, jnp.exp2(jnp.round(jnp.log2(scores * len(scores)))))
 
 
 def fit_sketch(key: jax.Array, task: Task, sketch: Sketch, options: Options) -> Estimate:

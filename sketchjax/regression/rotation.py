@@ -58,29 +58,39 @@ def rotation_for(task: Task, *, always: bool) -> Rotation:
     """The identity, unless a few rows dominate two columns or a rotation is wanted `always`."""
     task = lax.stop_gradient(task)
     A, width = task.matrix.todense(), task.matrix.shape[1]
-    live = jnp.ones_like(A[:, :1]) if task.weights is None else (task.weights > 0)[:, None]
-    design, _, varies = standardise(task.design(), task.weights)
-    centred = jnp.where(varies & jnp.isfinite(A), A - design.shift, 0)
-    heft = live if task.weights is None else jnp.sqrt(task.weights / task.weights.max())[:, None]
-    sizes = jnp.abs(centred) * heft
-    needed = always | (dominated(sizes / sizes.max(0)).sum() > 1)
+    heft = jnp.ones_like(A[:, :1])
+    if task.weights is not None:
+        heft = jnp.sqrt(task.weights / task.weights.max())[:, None]
+    sizes = jnp.where(heft > 0, jnp.abs(A) * heft, 0)
+    sizes /= sizes.max(0)
+    columns = dominated(sizes)
+    # The same rows must be small in all of them. Probabilities, say, are each small in other rows.
+    needed = always | ((columns.sum() > 1) & dominated(jnp.where(columns, sizes, 0).max(1)))
 
-    def rotate(_: Rotation) -> Rotation:
-        # Without a ridge, the least norm is that of columns scaled by their deviations.
-        scaled = centred * design.gain * live
-        shares = heft**2 / (heft**2).sum()
-        variance = (shares * (scaled - task.intercept * (shares * scaled).sum(0)) ** 2).sum(0)
-        unit = design.gain * lax.rsqrt(jnp.where(variance > 0, variance, 1))
+    def rotate(identity: Rotation) -> Rotation:
+        design, _, varies = standardise(task.design(), task.weights)
+        centred = jnp.where(varies & jnp.isfinite(A), A - design.shift, 0)
+        # In typical units, a reflection that a huge row sets leaves alone the other columns.
+        counted = (centred != 0) & (heft > 0)
+        logs = jnp.log(jnp.where(counted, jnp.abs(centred), 1))
+        unit = jnp.exp(-logs.sum(0) / jnp.maximum(counted.sum(0), 1))
+        largest = jnp.abs(centred * counted).max(0)
+        unit = jnp.minimum(unit, jnp.finfo(A.dtype).max / (8 * width) / largest)
         unit = unit if task.ridge is None else jnp.where(task.ridge > 0, 1, unit)
-        rows, turn = _triangularised(centred * unit, heft)
+        rows, turn = _triangularised(centred * unit, jnp.abs(design.shift * varies) * unit, heft)
         return Rotation(needed, jnp.where(jnp.isfinite(A), rows, A), design.shift, unit, turn)
 
     none = jnp.zeros(width, A.dtype)
     return when(needed, rotate, Rotation(needed, A, none, none + 1, jnp.eye(width, dtype=A.dtype)))
 
 
-def _triangularised(rows: jax.Array, heft: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`rows` @ Q and the orthogonal Q. Each step gathers the largest weighted row in one column."""
+def _triangularised(
+    rows: jax.Array, offsets: jax.Array, heft: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """`rows` @ Q and the orthogonal Q. Each step gathers the largest weighted row in one column.
+
+    The rows were rounded before `offsets` were taken from them.
+    """
     width, eps = rows.shape[1], jnp.finfo(rows.dtype).eps
 
     def reflect(_: int, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
@@ -91,7 +101,9 @@ def _triangularised(rows: jax.Array, heft: jax.Array) -> tuple[jax.Array, jax.Ar
         normal = jnp.where(open_columns & (pivot != 0), rows[row] / pivot, 0)
         normal += chosen * jnp.linalg.norm(normal)
         factor = normal * (2 / jnp.maximum(dot(normal, normal), 1))
-        terms = jnp.maximum(terms, dot(jnp.abs(rows), jnp.abs(normal))[:, None] * jnp.abs(factor))
+        terms = jnp.maximum(
+            terms, (terms * jnp.abs(normal)).max(1, keepdims=True) * jnp.abs(factor)
+        )
         rows, turn = (part - dot(part, normal)[:, None] * factor for part in (rows, turn))
         open_columns &= ~chosen
         cancelled = open_columns & (jnp.abs(rows) <= _CANCELLED * eps * terms)
@@ -99,6 +111,7 @@ def _triangularised(rows: jax.Array, heft: jax.Array) -> tuple[jax.Array, jax.Ar
         spent = (cancelled == open_columns).all(1, keepdims=True)
         return jnp.where(cancelled & spent, 0, rows), terms, turn, open_columns
 
-    start = rows, jnp.abs(rows), jnp.eye(width, dtype=rows.dtype), jnp.ones(width, bool)
+    terms = jnp.abs(rows) + offsets / _CANCELLED
+    start = rows, terms, jnp.eye(width, dtype=rows.dtype), jnp.ones(width, bool)
     rows, _, turn, _ = lax.fori_loop(0, width - 1, reflect, start)
     return rows, turn

@@ -23,6 +23,9 @@ from sketchjax.regression.task import (
 from sketchjax.sketches.noise import uniforms
 from sketchjax.status import Status
 
+# Two rows that differ by this many roundings are the same row.
+_REPEAT_ROUNDINGS = 4
+
 #: Solves a task from a start. It returns a linear program's dual values, and a function that gives
 #: the estimate its derivatives in a task of the same value.
 Solve = Callable[[Task, Start | None], tuple[jax.Array | None, Callable[[Task], Estimate]]]
@@ -89,12 +92,12 @@ def _row_space(
     """The rank is judged with columns divided by their `lengths`, and rows of one size."""
     count, eps = len(rows), jnp.finfo(rows.dtype).eps
     counted = jnp.where(live[:, None], rows, 0)
-    blur = jnp.linalg.norm(rounding)
+    blur = _REPEAT_ROUNDINGS * jnp.linalg.norm(rounding)
     sizes = jnp.abs(counted / lengths).max(1)
     sizes = jnp.where(sizes > 0, jnp.maximum(sizes, blur / eps**0.5), jnp.inf)[:, None]
     left, singular, _ = jnp.linalg.svd(counted / lengths / sizes, full_matrices=False)
     noise = jnp.maximum(
-        RANK_ROUNDINGS * eps * singular[0], 2 * jnp.linalg.norm(blur * left / sizes, axis=0)
+        RANK_ROUNDINGS * eps * singular[0], jnp.linalg.norm(blur * left / sizes, axis=0)
     )
     kept = lax.cummin((singular > noise).astype(jnp.int32)) > 0
 

@@ -8,11 +8,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sketchjax.linalg.dense import dot, row_sums
+from sketchjax.linalg.dense import row_sums
 from sketchjax.linalg.dense_design import DenseDesign
 from sketchjax.linalg.formed_design import formed
-from sketchjax.linalg.typical import dominated, typical_indices
-from sketchjax.linalg.whitening import Whitening, data_rounding, whiten
+from sketchjax.linalg.whitening import whiten
 from sketchjax.regression.continuation import raise_power, sharpen_kinks, with_power_up_to
 from sketchjax.regression.coordinates import Coordinates
 from sketchjax.regression.descent import Limits, Solution, descend
@@ -24,6 +23,7 @@ from sketchjax.regression.loss_forms import (
     quantile_level,
     traits_of,
 )
+from sketchjax.regression.optimality import gross_error, hides_rank, is_stationary
 from sketchjax.regression.problem import Problem, positive_or
 from sketchjax.regression.quantile import band_size, solve_exactly
 from sketchjax.regression.reduction import sketched
@@ -56,8 +56,6 @@ _SMALLEST_SAMPLE = 2000
 _SAMPLE_CURVATURE_FLOOR = 1e-3
 # Up to this many entries a step is so cheap that the default tolerance is tighter.
 _SMALL_PROBLEM = 1 << 20
-# A direction is strained if rounding changes it by this share.
-_STRAINED = 1e-3
 
 
 @pytree
@@ -114,7 +112,7 @@ def search(key: jax.Array, task: Task, options: Options) -> Found:
     # Sixteen digits take more passes than an exact Gram matrix costs. Seven do not.
     thorough = quadratic and task.b.dtype == jnp.float64
     tamed = tamed_weights(task)
-    raw = formed(task.design())
+    raw = formed(task.design().precentred())
     white = whiten(raw, tamed, thorough=thorough)
     b = task.b if raw.live is None else jnp.where(raw.live, task.b, 0)
     shares = 1 / task.total if task.weights is None else task.weights / task.total
@@ -156,10 +154,12 @@ def search(key: jax.Array, task: Task, options: Options) -> Found:
     cost = objective(task, solution.residual, coef, solution.scale)
     exact = solution.exact & task.estimates_scale
     outcome = jnp.where(exact, jnp.int32(Status.EXACT_FIT), jnp.int32(Status.CONVERGED))
-    optimal = solution.converged & _is_stationary(solution, problem, white)
+    optimal = solution.converged & is_stationary(solution.imbalance, white)
     outcome = jnp.where(optimal, outcome, int(Status.MAX_STEPS))
     if task.loss.convex and task.matrix.shape[1] > 1:
-        outcome = jnp.where(_hides_rank(task, problem, white), int(Status.UNEVEN_ROWS), outcome)
+        outcome = jnp.where(
+            hides_rank(task.design(), task.weights, white), int(Status.UNEVEN_ROWS), outcome
+        )
     finite = jnp.isfinite(row_sums(solution.x)) & ~jnp.isnan(cost)
     status = jnp.where(valid, jnp.where(finite, outcome, int(Status.NONFINITE)), status)
     if design.blocks > 1 and task.weights is None:
@@ -168,39 +168,6 @@ def search(key: jax.Array, task: Task, options: Options) -> Found:
         white.shift, frame, spread, solution.x, solution.scale, exact, cost, rank,
         solution.steps, status, **extras,
     )  # fmt: skip
-
-
-def _is_stationary(solution: Solution, problem: Problem, white: Whitening) -> jax.Array:
-    """Whether the gradient vanishes in every column, and not only in the solver's basis.
-
-    A column may keep as much of it as its own rounding gives.
-    """
-    rounding = data_rounding(white.shift, white.gain).sum() * ~white.kept.all()
-    return (solution.imbalance <= 1 + rounding * problem.eps ** (-1 / 3)).all()
-
-
-def _hides_rank(task: Task, problem: Problem, white: Whitening) -> jax.Array:
-    """Whether a few rows are so large that a direction which the others determine is lost."""
-    count, width = task.matrix.shape
-    strained = ~white.kept | (row_sums(white.basis.T**2) * problem.eps**2 > _STRAINED**2)
-
-    def judge(_: jax.Array) -> jax.Array:
-        live = None if task.weights is None else (task.weights > 0).astype(task.b.dtype)
-        indices = typical_indices(count, live)
-        heft = jnp.sqrt(problem.weigh(jnp.ones_like(task.b))[indices] / problem.total)[:, None]
-        rows = task.design().replace(shift=white.shift, gain=white.gain).take(indices)[:, :width]
-        # Differences leave out the intercept.
-        rows -= task.intercept * rows[jnp.argmin(jnp.abs(rows).sum(1))]
-        directions = white.basis[:width] * strained
-        directions /= positive_or(jnp.abs(directions).max(0), 1)
-        affected = dominated(jnp.abs(rows) * heft)[:, None] & (
-            jnp.abs(directions) > problem.eps**0.5
-        )
-        directions *= affected
-        seen = jnp.abs(dot(rows, directions)) > _STRAINED * dot(jnp.abs(rows), jnp.abs(directions))
-        return ((seen.sum(0) > 2) & (affected.sum(0) > 1)).any()
-
-    return when(strained.any(), judge, jnp.zeros((), bool))
 
 
 def _convex_rule(task: Task, spread: jax.Array) -> ScaleRule:
@@ -311,7 +278,7 @@ def _solve_kinked(
         steps,
         vertex.converged,
         smooth.exact,
-        jnp.abs(vertex.gradient) / problem.eps ** (1 / 3),
+        jnp.abs(vertex.gradient) / gross_error(problem.eps),
     )
     solution = Solution(vertex.x, smooth.scale, residual, *outcome)
     return solution, {"dual": vertex.dual, "active": vertex.active, "unique": vertex.unique}

@@ -11,7 +11,7 @@ from sketchjax.inputs import Matrix, as_key, as_size, check_row_order, numeric
 from sketchjax.linalg.dense import Dense, dot, transposed_dot
 from sketchjax.linalg.programs import jit_on_any_mesh
 from sketchjax.linalg.transfer import on_device
-from sketchjax.losses import L2, Loss
+from sketchjax.losses import Loss, Traits
 from sketchjax.options import as_flag, as_loss
 from sketchjax.sketches.leverage import (
     PROBES,
@@ -89,7 +89,8 @@ def sensitivity_sample(
             if throw and is_eager() and not _usable(weights):
                 raise ValueError("weights must be finite and not negative, and not all zero")
         data = matrix, on_device(b, matrix.dtype), weights
-        options = not isinstance(loss, L2), as_flag(intercept, "intercept")
+        quadratic = (loss.traits() or Traits()).quadratic
+        options = not quadratic, as_flag(intercept, "intercept")
         sample = _sensitivity_sample(as_key(key), as_size(m, "m"), *data, *options)
         return finish(sample, "A, b or weights")
 
@@ -170,6 +171,21 @@ def _sensitivity_sample(
     unmask: bool,
     intercept: bool,
 ) -> RowSample:
+    count, sample = len(b), draw(key, m, sensitivities(key, matrix, b, weights, unmask, intercept))
+    if weights is None:
+        return sample
+    return RowSample(sample.indices, sample.weights * weights[sample.indices], count)
+
+
+def sensitivities(
+    key: jax.Array,
+    matrix: Matrix,
+    b: jax.Array,
+    weights: jax.Array | None,
+    unmask: bool,
+    intercept: bool,
+) -> jax.Array:
+    """The scores that `sensitivity_sample` draws by. They sum to 3, or to NaN for a bad value."""
     count = len(b)
     # XLA would spend seconds folding a long constant.
     mass = lax.optimization_barrier(jnp.ones(count, b.dtype) if weights is None else weights)
@@ -178,11 +194,7 @@ def _sensitivity_sample(
     rows = _with_intercept(matrix, b, mass > 0) if intercept else Rows(matrix, b)
     rows = rows if weights is None else rows.rescaled(jnp.sqrt(mass))
     total = mass + 2 * _shares(estimated_leverage(key, rows, unmask=unmask))
-    # A NaN from a bad value must reach `draw`, which then returns NaN weights.
-    sample = draw(key, m, jnp.where(mass == 0, 0, total))
-    if weights is None:
-        return sample
-    return RowSample(sample.indices, sample.weights * weights[sample.indices], count)
+    return jnp.where(mass == 0, 0, total)
 
 
 def _with_intercept(matrix: Matrix, b: jax.Array, live: jax.Array) -> Rows:

@@ -12,6 +12,7 @@ from sketchjax.linalg.dense import dot
 from sketchjax.linalg.design import Design
 from sketchjax.linalg.whitening import Whitening, inverse_root, raw_design, whiten
 from sketchjax.regression.arguments import MAX_FACTOR_WIDTH
+from sketchjax.regression.optimality import hides_rank
 from sketchjax.stream.reservoir import Reservoir, for_the_stream
 from sketchjax.stream.rows import DOUBLE, Rows, count, join, to_device
 from sketchjax.stream.source import Source
@@ -52,6 +53,7 @@ class Pilot(NamedTuple):
     total: np.ndarray  # each target's weight
     present: np.ndarray  # each target's rows of positive weight
     spread: np.ndarray  # each column's root mean square, about its mean if there is an intercept
+    uneven: bool = False  # a few rows hide a direction that the others determine
 
     @property
     def observations(self) -> np.ndarray:
@@ -85,7 +87,7 @@ def first_pass(rng: np.random.Generator, source: Source, intercept: bool, size: 
     def importance(rows: Rows, matrix: Matrix) -> np.ndarray:
         return (rows["w"] * shares).sum(1) * np.asarray(_leverage(frame, matrix))[: count(rows)]
 
-    def whitened(rows: Rows, dtype: np.dtype) -> tuple[Whitening, Matrix, np.ndarray]:
+    def whitened(rows: Rows, dtype: np.dtype) -> tuple[Whitening, Matrix, np.ndarray, Any]:
         mixed = (rows["w"] * shares).sum(1) * (size / len(shares))
         matrix, weights = to_device(rows | {"w": mixed}, capacity, "w", dtype=dtype)
         matrix = jax.device_put(matrix)
@@ -93,13 +95,14 @@ def first_pass(rng: np.random.Generator, source: Source, intercept: bool, size: 
             whiten_sample(matrix, weights, intercept),
             matrix,
             _mix(rng, source.width + intercept),
+            weights,
         )
 
     def rescore(parts: list[Rows]) -> np.ndarray:
         nonlocal frame, shares
         shares = 1 / np.where(total > 0, total, 1e-100)
         rows = join(parts, capacity)
-        white, matrix, mix = whitened(for_the_stream(rows), DOUBLE)
+        white, matrix, mix, _ = whitened(for_the_stream(rows), DOUBLE)
         frame = _alert_frame(white, matrix, mix, intercept)
         return importance(rows, matrix)
 
@@ -122,10 +125,14 @@ def first_pass(rng: np.random.Generator, source: Source, intercept: bool, size: 
         return Pilot(reservoir.held() if total.any() else {}, size, None, total, present, spread)
     rows = reservoir.sample()
     shares = 1 / np.where(total > 0, total, 1)
-    # The rank is judged in the data's own precision, as it is in memory.
-    white, _, mix = whitened(rows, source.dtype)
+    # The rank is judged in the data's own precision, as in memory, unless huge rows hide it there.
+    for dtype in dict.fromkeys(map(np.dtype, (source.dtype, DOUBLE))):
+        white, matrix, mix, weights = whitened(rows, dtype)
+        uneven = bool(_hides_rank(matrix, weights, white, intercept))
+        if not uneven:
+            break
     probes = jnp.asarray(np.asarray(white.basis) * np.asarray(white.kept) @ mix)
-    return Pilot(rows, size, Frame(white, probes, intercept), total, present, spread)
+    return Pilot(rows, size, Frame(white, probes, intercept), total, present, spread, uneven)
 
 
 def reweighted(rng: np.random.Generator, frame: Frame, matrix: Matrix, weights: Any) -> Frame:
@@ -162,6 +169,14 @@ def whiten_sample(matrix: Matrix, weights: jax.Array, intercept: bool) -> Whiten
     """Computed in the precision of `matrix`, and returned in float64."""
     white = whiten(raw_design(matrix, None, intercept), weights, thorough=True)
     return jax.tree.map(lambda part: part if part.dtype == bool else part.astype(DOUBLE), white)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _hides_rank(matrix: Matrix, weights: jax.Array, white: Whitening, intercept: bool) -> jax.Array:
+    white = jax.tree.map(
+        lambda part: part if part.dtype == bool else part.astype(matrix.dtype), white
+    )
+    return hides_rank(raw_design(matrix, None, intercept), weights, white)
 
 
 @functools.partial(jax.jit, static_argnums=3)

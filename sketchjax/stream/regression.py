@@ -88,6 +88,9 @@ def regress(
             rng, source, intercept, sample_size(source, intercept, sketch_size, refine)
         )
         faults = np.where((source.faults == 0) & (pilot.total == 0), Status.NO_DATA, source.faults)
+        faults = np.where(
+            (faults == 0) & pilot.uneven & model.loss.convex, Status.UNEVEN_ROWS, faults
+        )
         estimates = {j: failed(source.width, status) for j, status in enumerate(faults)}
         targets = np.flatnonzero(faults == 0).tolist()
         if targets and pilot.frame is None:

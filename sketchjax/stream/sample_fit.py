@@ -9,8 +9,8 @@ import scipy.linalg
 
 from sketchjax.linalg.dense import Dense
 from sketchjax.regression.loss_forms import is_linear_program
-from sketchjax.regression.search import Options, Start, search
-from sketchjax.regression.task import Task
+from sketchjax.regression.search import Options, search
+from sketchjax.regression.task import Start, Task
 from sketchjax.stream.equations import Point, cost, has_s_estimate, residuals
 from sketchjax.stream.pilot import Frame
 

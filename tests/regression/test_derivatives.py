@@ -104,7 +104,7 @@ def test_gradient_in_b_needs_no_second_copy_of_a():
     assert memory.temp_size_in_bytes < 0.6 * memory.argument_size_in_bytes
 
 
-@pytest.mark.parametrize("sketch", [sj.MSketch])
+@pytest.mark.parametrize("sketch", [None, sj.MSketch])
 def test_gradients_of_a_one_pass_fit(sketch):
     A, b = contaminated(3000, 3)
     options = {"sketch": sketch, "sketch_size": 300, "refine": False, "intercept": True}

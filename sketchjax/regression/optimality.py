@@ -1,0 +1,72 @@
+"""Checks in the caller's own columns, which a solver that works in a basis cannot make."""
+
+import jax
+import jax.numpy as jnp
+
+from sketchjax.linalg.dense import dot, row_sums
+from sketchjax.linalg.design import Design
+from sketchjax.linalg.typical import dominated, typical_indices
+from sketchjax.linalg.whitening import Whitening, blur_of, data_rounding
+from sketchjax.regression.problem import Problem, positive_or
+from sketchjax.tracing import when
+
+#: The step after the last pass is trusted to shrink the gradient by at most this factor.
+LAST_STEP_GAIN = 1e3
+# A direction is strained if rounding changes it by this share.
+_STRAINED = 1e-3
+
+
+def gross_error(eps: float) -> float:
+    """A gradient that only a wrong basis leaves, whatever the conditioning."""
+    return eps ** (1 / 3)
+
+
+def imbalance_of(
+    problem: Problem,
+    gradient: jax.Array,
+    x: jax.Array,
+    residual: jax.Array,
+    scale: jax.Array,
+    tol: jax.Array | float,
+) -> jax.Array:
+    """For each column, a smooth loss's gradient over what `tol` and rounding allow."""
+    level = problem.rounding.level(x)
+    force = positive_or(problem.force(residual, scale, level), 1)
+    allowed = (tol + level / (scale * force)) * LAST_STEP_GAIN + gross_error(problem.eps)
+    return jnp.abs(gradient) / (force * allowed)
+
+
+def is_stationary(imbalance: jax.Array, white: Whitening) -> jax.Array:
+    """Whether the gradient vanishes in every column. A dropped direction may keep its rounding."""
+    rounding = row_sums(data_rounding(white.shift, white.gain)) * ~white.kept.all()
+    return (imbalance <= 1 + rounding / gross_error(float(jnp.finfo(imbalance.dtype).eps))).all()
+
+
+def hides_rank(design: Design, weights: jax.Array | None, white: Whitening) -> jax.Array:
+    """Whether a few rows are so large that a direction which the others determine is lost.
+
+    The gradient along such a direction is tiny in scaled columns. But the direction does not cancel
+    on ordinary rows, as one of collinear columns would.
+    """
+    (count, width), eps = design.matrix.shape, jnp.finfo(design.dtype).eps
+    strained = ~white.kept | (row_sums(white.basis.T**2) * eps**2 > _STRAINED**2)
+
+    def judge(_: jax.Array) -> jax.Array:
+        live = None if weights is None else (weights > 0).astype(design.dtype)
+        indices = typical_indices(count, live)
+        heft = 1 if weights is None else jnp.sqrt(weights[indices, None] / weights.mean())
+        rows = design.replace(shift=white.shift, gain=white.gain).take(indices)[:, :width]
+        blur = blur_of(jnp.abs(rows) + jnp.abs(white.shift * white.gain))
+        # Differences leave out the intercept.
+        smallest = jnp.argmin(jnp.abs(rows).sum(1))
+        rows, blur = rows - design.intercept * rows[smallest], blur + blur[smallest]
+        directions = white.basis[:width] * strained
+        directions /= positive_or(jnp.abs(directions).max(0), 1)
+        # Small entries may be rounding errors, which would swamp those rows' tiny values.
+        directions *= jnp.abs(directions) > eps**0.5
+        allowed = dot(_STRAINED * jnp.abs(rows) + blur, jnp.abs(directions))
+        seen = (jnp.abs(dot(rows, directions)) > allowed).sum(0)
+        affected = (dominated(jnp.abs(rows) * heft)[:, None] & (directions != 0)).sum(0)
+        return ((seen > 2) & (affected > 1)).any()
+
+    return when(strained.any(), judge, jnp.zeros((), bool))
