@@ -31,9 +31,19 @@ def quick_compilation(request):
     jax.config.update("jax_disable_most_optimizations", not optimised)
 
 
+@pytest.fixture(autouse=True)
+def strict_promotion(request):
+    """As some users set it. Mark a test `lenient` if its own code mixes dtypes or ranks."""
+    if request.node.get_closest_marker("lenient"):
+        yield
+        return
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        yield
+
+
 @pytest.fixture(autouse=True, scope="module")
 def release_programs():
-    """Linux allows a process 65,530 memory maps, and a compiled solver takes hundreds."""
+    """The library releases its own programs, but not those of the tests' own `jit`."""
     yield
     jax.clear_caches()
     gc.collect()

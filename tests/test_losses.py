@@ -77,6 +77,7 @@ def test_parameters_are_leaves():
     assert jax.grad(lambda loss: loss(3.0))(Huber(1.0)).c == 2.0
 
 
+@pytest.mark.lenient
 def test_a_users_loss_needs_only_a_call():
     @dataclasses.dataclass(frozen=True)
     class Expectile(Loss):

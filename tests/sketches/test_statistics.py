@@ -47,6 +47,7 @@ def test_hash_bits_are_uniform_and_pairwise_independent():
             assert scipy.stats.chisquare(np.bincount(cells.ravel())).pvalue > FAILURE / 9
 
 
+@pytest.mark.lenient
 def test_integer_helpers_are_exact(key):
     bits, bounds = np.random.default_rng(0).integers(2**32, size=(2, 1000), dtype=np.uint32)
     assert (below(jnp.asarray(bits), bounds) == bits.astype(np.uint64) * bounds >> 32).all()
