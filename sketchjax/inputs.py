@@ -66,7 +66,7 @@ def _is_categorical(column: Any) -> bool:
 
 def _frame_array(frame: Any, name: str) -> np.ndarray:
     """Column by column: a frame of mixed dtypes would otherwise box every number."""
-    if hasattr(frame, "column_names"):
+    if hasattr(type(frame), "column_names"):
         columns: Any = zip(frame.column_names, frame.columns, strict=True)
     else:
         columns = frame.items() if hasattr(frame, "items") else ((c.name, c) for c in frame)
@@ -167,9 +167,11 @@ def _indexed(array: jax.Array, index: int | None) -> jax.Array:
 
 def column_names(value: Any) -> tuple[str, ...] | None:
     """The column labels of a data frame."""
-    if is_sparse(value) or not hasattr(value, "columns"):
+    # Of the class, since a pandas object's own labels are attributes too.
+    if is_sparse(value) or not hasattr(type(value), "columns"):
         return None
-    return tuple(map(str, getattr(value, "column_names", value.columns)))
+    arrow = hasattr(type(value), "column_names")
+    return tuple(map(str, value.column_names if arrow else value.columns))
 
 
 def check_column_names(A: Any, names: tuple[str, ...] | None) -> None:

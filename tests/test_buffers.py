@@ -79,10 +79,15 @@ def test_a_fit_holds_copies_of_its_options():
     assert fit.loss.c == 1.5 and fit.ridge == 0.5
 
 
-def test_a_sketch_holds_copies_of_its_arrays():
-    indices, weights, key = aligned([3, 1]), aligned([2.0, 4.0]), aligned(np.uint32([0, 5]))
-    sample, S = sj.RowSample(indices, weights, 40), sj.CountSketch(key, 8, 40)
-    indices[:] = weights[:] = key[:] = 0
+@pytest.mark.parametrize("transform", [lambda function: function, jax.jit])
+def test_a_sketch_holds_copies_of_its_arrays(transform):
+    def made():
+        indices, weights, key = aligned([3, 1]), aligned([2.0, 4.0]), aligned(np.uint32([0, 5]))
+        sketches = sj.RowSample(indices, weights, 40), sj.CountSketch(key, 8, 40)
+        indices[:] = weights[:] = key[:] = 0
+        return sketches
+
+    sample, S = transform(made)()
     assert_allclose(sample.scaled() @ A, A[[3, 1]] * np.sqrt([[2], [4]]))
     assert_allclose(S @ A, sj.CountSketch(jax.random.key(5), 8, 40) @ A)
 

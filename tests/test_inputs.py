@@ -70,6 +70,12 @@ def test_a_labelled_row_must_be_in_the_order_of_the_fit(fit):
             use(X.iloc[4][::-1])
 
 
+def test_labels_are_not_taken_for_attributes(fit):
+    frame = X.set_axis(["columns", "column_names", "type"], axis=1)
+    named = sj.lstsq(KEY, frame, Y)
+    assert_allclose(named.predict(frame.iloc[0]), fit.predict(X)[0])
+
+
 CODES = pa.array(np.arange(30) % 3).dictionary_encode()
 WORDS = ["1", "2", "3"] * 10
 CATEGORICAL_COLUMNS = [

@@ -253,7 +253,6 @@ class Oblivious(Sketch):
     m: int
     n: int
 
-    @public
     def __post_init__(self) -> None:
         vars(self).update(key=as_key(self.key), m=as_size(self.m, "m"), n=as_size(self.n, "n"))
         if self.m > 2**30:

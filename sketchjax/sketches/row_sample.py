@@ -34,14 +34,15 @@ class RowSample(Sketch):
     weighted = True
     signed = False
 
-    @public
     def __post_init__(self) -> None:
         indices, weights = numeric(self.indices, "indices"), numeric(self.row_weights, "weights")
         n = as_size(self.n, "n")
         if indices.ndim != 1 or weights.shape != indices.shape:
             shapes = f"{indices.shape} and {weights.shape}"
             raise ValueError(f"indices and weights must be vectors of one length, got {shapes}")
-        if not is_traced(indices) and not np.all(((rows := np.asarray(indices)) >= 0) & (rows < n)):
+        if not is_traced(indices) and not np.all(
+            ((rows := jax.device_get(indices)) >= 0) & (rows < n)
+        ):
             raise ValueError(f"indices must lie from 0 to n − 1 = {n - 1}")
         indices, weights = (
             v if isinstance(v, jax.Array) else jax.device_put(private_copy(v))
