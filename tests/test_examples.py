@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from examples import parquet_stream, robust_head
 
@@ -26,6 +27,7 @@ assert sizes == {m, 600}, sizes
 """
 
 
+@pytest.mark.lenient
 def test_robust_head_beats_least_squares_and_compiles_once(x64_off):
     squares, huber = (robust_head.train(loss, 150)[1] for loss in robust_head.HEADS.values())
     assert huber[-20:].mean() < squares[-20:].mean() / 5

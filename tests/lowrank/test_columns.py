@@ -31,6 +31,7 @@ def test_huber_beats_the_svd_at_equal_rank(key):
     assert found.objective < loss(A - U[:, :12] * s[:12] @ Vt[:12]).sum()
 
 
+@pytest.mark.lenient
 def test_l0_is_no_worse_than_the_planted_errors_allow(key, rng):
     clean = rng.integers(-3, 4, (80, 2)) @ rng.integers(-3, 4, (2, 30))
     spoiled = rng.random(clean.shape) < 0.02

@@ -144,6 +144,7 @@ def test_quantile_leaves_its_share_below(key, rng):
     assert abs((fit.reconstruct() > A).mean() - 0.8) < 0.01
 
 
+@pytest.mark.lenient
 def test_l0_counts_the_planted_mismatches(key, rng):
     clean = np.outer(rng.integers(1, 5, 30), rng.integers(1, 5, 20))
     spoiled = rng.random(clean.shape) < 0.15

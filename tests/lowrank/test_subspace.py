@@ -53,6 +53,7 @@ def test_low_rank_and_zero_come_back_exactly(key, with_spectrum):
         assert distances(A, fit.basis).max() <= 1e-5 * np.abs(A).max()
 
 
+@pytest.mark.lenient
 def test_digits_with_rows_of_noise(key, rng):
     clean = load_digits().data
     A = np.where(rng.random((N, 1)) < 0.05, 25 * rng.normal(size=(N, D)), clean).astype(np.float32)
@@ -126,6 +127,7 @@ def test_weak_coreset_holds_a_good_subspace(key, rng):
     assert distances(A, inside).sum() <= 1.05 * distances(A, best).sum()
 
 
+@pytest.mark.lenient
 def test_relaxation_is_solved_and_its_rounding_keeps_the_means(key, rng):
     A, p = rng.normal(size=(30, 2)) * [1.2, 1.0], 4.0
 

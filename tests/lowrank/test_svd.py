@@ -13,6 +13,8 @@ from sklearn.datasets import load_digits
 import sketchjax as sj
 from sketchjax.lowrank.frobenius import default_sketch
 
+# The references mix float32 results with float64 data.
+pytestmark = pytest.mark.lenient
 N, D, RANK = 900, 120, 5
 J = np.arange(1.0, D + 1)
 

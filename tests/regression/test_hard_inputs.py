@@ -92,6 +92,7 @@ def test_the_gradient_vanishes(loss, seed):
 
 
 @given(seed=st.integers(0, 999), tau=st.sampled_from([0.02, 0.3, 0.5, 0.99]), ties=st.booleans())
+@pytest.mark.lenient
 def test_quantile_fits_cost_as_much_as_the_linear_program(seed, tau, ties):
     A, b = contaminated(N, D, seed)
     A, b = (A.round(), (b / 4).round()) if ties else (A, b)
@@ -196,6 +197,7 @@ def test_float32_neither_overflows_nor_underflows(loss):
 @pytest.mark.parametrize(
     ("dtype", "huge"), [(np.float64, 1e14), (np.float32, 1e7), (np.float32, 1e30)]
 )
+@pytest.mark.lenient
 def test_tukey_ignores_huge_entries(dtype, huge):
     A, b = contaminated(N, D)
     for rows, columns in [(5, 0), (slice(12), slice(None))]:

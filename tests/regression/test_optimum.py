@@ -143,6 +143,7 @@ def test_the_s_scale_solves_its_equation(key):
     ("dtype", "conditions"), [(np.float64, [1, 1e6, 1e9, 1e12]), (np.float32, [1, 1e2, 1e4])]
 )
 @pytest.mark.optimised
+@pytest.mark.lenient
 def test_lstsq_is_as_accurate_as_qr(key, dtype, conditions):
     rng = np.random.default_rng(5)
     U, V = (np.linalg.qr(rng.standard_normal((n, d)))[0] for n, d in [(4000, 21), (20, 20)])

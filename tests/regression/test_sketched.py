@@ -62,6 +62,7 @@ def test_sketch_and_solve_with_weights_and_a_ridge(key):
     ],
     ids=lambda value: type(value).__name__,
 )
+@pytest.mark.lenient
 def test_the_default_one_pass_fit_is_near_the_optimum(key, loss, options):
     rough = sj.regress(key, A, B, loss, intercept=True, refine=False, **options)
     exact = sj.regress(key, A, B, loss, intercept=True, **options)
