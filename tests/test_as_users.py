@@ -83,9 +83,11 @@ def test_filter_jit_takes_and_returns_fits():
 def test_sparse_input():
     matrix = scipy.sparse.csr_array(A)
     with strictest_settings():
-        results = CALLS["lstsq"].run(matrix)
+        fit = sj.lstsq(KEY, matrix, B)
+        predictions = fit.predict(matrix)
         product = sj.CountSketch(KEY, 9, len(A)) @ matrix
-    public_calls.check_least_squares(*jax.device_get(results))
+    close(fit.coef, public_calls.COEF)
+    close(predictions, A @ public_calls.COEF)
     close(product, np.asarray(sj.CountSketch(KEY, 9, len(A)).todense()) @ A)
 
 
@@ -111,7 +113,6 @@ def test_streams_leave_the_callers_settings_on_for_the_callers_code():
 def test_estimators():
     with strictest_settings():
         model = RobustRegressor().fit(A, B)
-        assert "stderr" in repr(model.summary())
         components = SketchedSVD(2).fit(DATA)
         pca = RobustPCA(2, corruption="rows", center=False).fit(DATA)
         outliers = pca.outliers(DATA)

@@ -75,9 +75,7 @@ def test_the_ends_of_each_range_are_allowed_and_beyond_them_is_a_status(name):
 
 
 def test_a_loss_without_a_scale_ignores_one():
-    for name in ("regress", "weak_coreset"):
-        found, expected = (CALLS[name](loss=L1(), scale=scale) for scale in (0, None))
-        np.testing.assert_array_equal(jax.tree.leaves(found)[0], jax.tree.leaves(expected)[0])
+    np.testing.assert_array_equal(*(CALLS["weak_coreset"](loss=L1(), scale=s) for s in (0, None)))
 
 
 class Mixture(sj.losses.Loss):
@@ -91,12 +89,9 @@ class Mixture(sj.losses.Loss):
 
 
 def test_a_users_loss_may_hold_arrays_and_integers():
-    for name in ("regress", "robust_subspace"):
-        found, expected = (
-            jax.tree.leaves(CALLS[name](loss=loss, scale=1))[0]
-            for loss in (Mixture(np.ones(2), np.array(2)), Huber(1.0))
-        )
-        np.testing.assert_allclose(found, expected, atol=1e-5)
+    losses = Mixture(np.ones(2), np.array(2)), Huber(1.0)
+    spans = (CALLS["weak_coreset"](loss=loss, scale=1, size=2) for loss in losses)
+    np.testing.assert_allclose(*spans, atol=1e-10)
 
 
 def test_without_throw_bad_data_gives_nan():

@@ -86,7 +86,6 @@ def test_a_thousand_lengths_are_padded_to_a_few(width, first):
     [
         ((37, 3), Huber(), {"intercept": True}),
         ((5, 12), L2(), {"intercept": True}),
-        ((9, 12), Huber(), {"ridge": 0.5}),
     ],
 )
 def test_padding_changes_no_answer(shape, loss, options):

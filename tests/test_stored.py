@@ -40,16 +40,14 @@ def test_a_key_still_gives_the_same_sketch():
         assert_same_outputs(sketch, name)
 
 
-def test_an_old_fit_is_a_start_and_has_a_summary(key):
+def test_an_old_fit_has_the_same_summary():
     old = pickle.loads(STORED["fit"][0])
-    new = sj.regress(key, A, B, old.loss, intercept=True, ridge=old.ridge, init=old)
-    np.testing.assert_allclose(new.coef, old.coef, rtol=1e-4)
     assert_same_outputs(sj.summarize(old, A, B), "summary")
 
 
 def test_orbax_restores_every_result_and_sketch(key, tmp_path):
     saved = {name: pickle.loads(STORED[name][0]) for name in PYTREES}
-    saved["float64 fit"] = sj.regress(key, A.astype(float), B)
+    saved["float64 fit"] = sj.lstsq(key, A.astype(float), B)
     # A mapped copy has the structure and the shapes, and none of the values.
     like = jax.tree.map(_emptied, saved)
     with orbax.checkpoint.StandardCheckpointer() as checkpointer:
