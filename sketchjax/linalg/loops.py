@@ -17,11 +17,17 @@ from sketchjax.linalg.multilinear import multilinear
 T = TypeVar("T")
 
 
-def fold(step: Callable[[T, jax.Array, jax.Array], T], state: T, count: int, length: int) -> T:
+def fold(
+    step: Callable[[T, jax.Array, jax.Array], T],
+    state: T,
+    count: int,
+    length: int,
+    blocks: tuple[Any, Any] | None = None,
+) -> T:
     """`state = step(state, offset, fresh)` over blocks of `length` ≤ `count` rows.
 
     The last block moves back to end at `count`, so that one loop body serves all. The mask `fresh`
-    marks the rows that no earlier block covered.
+    marks the rows that no earlier block covered. `blocks` limits the loop to a range of them.
     """
     index = jnp.uint32 if count + length < 2**32 else jnp.uint64
     if length >= count:
@@ -34,7 +40,27 @@ def fold(step: Callable[[T, jax.Array, jax.Array], T], state: T, count: int, len
             return step(state, offset, jnp.ones(length, bool))
         return step(state, offset, lax.iota(index, length) >= due - offset)
 
-    return lax.fori_loop(index(0), index(-(-count // length)), visit, state)
+    first, last = blocks or (0, -(-count // length))
+    return lax.fori_loop(index(first), index(last), visit, state)
+
+
+def fold_in_groups(
+    add: Callable[[jax.Array, jax.Array, jax.Array], jax.Array],
+    zeros: jax.Array,
+    count: int,
+    length: int,
+    group: int,
+) -> jax.Array:
+    """`fold` for a sum, which starts again from `zeros` every `group` rows to keep its digits."""
+    blocks, together = -(-count // length), -(-group // length)
+    if blocks <= together:
+        return fold(add, zeros, count, length)
+
+    def add_group(number: jax.Array, total: jax.Array) -> jax.Array:
+        span = number * together, jnp.minimum((number + 1) * together, blocks)
+        return total + fold(add, zeros, count, length, span)
+
+    return lax.fori_loop(0, -(-blocks // together), add_group, zeros)
 
 
 def assemble(make: Callable[[jax.Array], jax.Array], count: int, length: int) -> jax.Array:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,11 +11,21 @@ import numpy as np
 from jax import lax
 
 from sketchjax.linalg.blocking import block_length, scatter_copies
+from sketchjax.linalg.dense import RUN_LENGTH
 from sketchjax.linalg.indexing import add_at, along_rows, pick, rows_at
 from sketchjax.linalg.loops import accumulate, assemble, fold
 from sketchjax.linalg.multilinear import multilinear
 from sketchjax.linalg.sparse_gram import weighted_gram
 from sketchjax.tracing import pytree, static, when
+
+# A column that lacks more than one entry in this many has a mean of at most four times its spread.
+_ROWS_PER_GAP = 16
+# Sums of this many terms err by a few roundings.
+_SHORT_RUN = 256
+# One entry in this many is sampled to find the long sums of a product.
+_SAMPLE_STRIDE = 512
+# A sum with more samples than this probably has over twice `RUN_LENGTH` terms.
+_LONG_SUM_SAMPLES = 2 * RUN_LENGTH // _SAMPLE_STRIDE
 
 
 @pytree
@@ -98,7 +109,60 @@ class Sparse:
         rising = (rows[1:] > rows[:-1]) | (rows[1:] == rows[:-1]) & (columns[1:] > columns[:-1])
         leader = when(~rising.all(), leaders, jnp.arange(count, dtype=jnp.int32))
         merged = jax.ops.segment_sum(self.values, leader, count)
-        return jax.ops.segment_sum(merged**2, rows, self.shape[0])
+        return self.with_values(merged**2).times(jnp.ones(self.shape[1], self.dtype))
+
+    @jax.jit
+    def absorb(self, center: jax.Array) -> tuple["Sparse", jax.Array]:
+        """The matrix less the constant row `absorbed`: `center` in nearly full columns, else zero.
+
+        Only there can a mean dwarf the spread, so that subtracting it after a product would cancel
+        the digits. Filling their gaps adds at most a fifteenth to the entries.
+        """
+        (n, d), count, index = self.shape, len(self.values), self.rows.dtype
+        values, center = lax.stop_gradient((self.values, center))
+        gaps = n // _ROWS_PER_GAP
+        most = min(count // max(n - gaps, 1), d)
+        if most == 0:
+            return self, jnp.zeros_like(center)
+        full = self.nonzeros_by_column() >= n - gaps
+
+        def subtract(_: Any) -> Any:
+            chosen = jnp.nonzero(full, size=most)[0].astype(index)
+            moved = pick(full, self.columns) & (values != 0)
+            cells = self.rows, jnp.where(moved, pick(jnp.cumsum(full) - 1, self.columns), most)
+            # Of the entries that share a position, one takes their sum.
+            numbers = lax.iota(index, count)
+            owners = jnp.full((n, most), -1, index).at[cells].max(numbers, mode="drop")
+            sums = jnp.zeros((n, most), self.dtype).at[cells].add(values, mode="drop")
+            used = ((owners < 0).sum(0) <= gaps) & (jnp.arange(most) < full.sum())
+            shifts = jnp.where(used, center[chosen], 0)
+            centred = jnp.where(owners[cells] == numbers, (sums - shifts)[cells], 0)
+            rows, places = jnp.nonzero((owners < 0) & used, size=most * gaps, fill_value=(0, most))
+            filling = -shifts.at[places].get(mode="fill", fill_value=0)
+            rows = jnp.where(places < most, rows.astype(index), spare % n)
+            columns = jnp.where(places < most, chosen[places], spare % d)
+            absorbed = jnp.zeros_like(center).at[chosen].add(shifts)
+            return jnp.where(moved, centred, values), filling, rows, columns, absorbed
+
+        # Spare entries are zeros, spread out so that they make no long sum.
+        spare = lax.iota(index, most * gaps)
+        unchanged = (
+            values,
+            jnp.zeros_like(spare, self.dtype),
+            spare % n,
+            spare % d,
+            jnp.zeros_like(center),
+        )
+        centred, *added, absorbed = when(full.any(), subtract, unchanged)
+        # A constant shift leaves the entries' derivatives as they were.
+        stored = centred + (self.values - values), self.rows, self.columns
+        values, rows, columns = map(jnp.concatenate, zip(stored, added, strict=True))
+        return Sparse(values, rows, columns, self.shape), absorbed
+
+    def nonzeros_by_column(self) -> jax.Array:
+        """How many nonzero entries each column stores."""
+        counts = jnp.zeros(self.shape[1], self.rows.dtype)
+        return add_at(counts, (self.columns,), (self.values != 0).astype(counts.dtype))
 
     def todense(self) -> jax.Array:
         return jnp.zeros(self.shape, self.dtype).at[self.rows, self.columns].add(self.values)
@@ -122,22 +186,64 @@ def entry_block_length(values: jax.Array, width: int = 1) -> int:
 
 
 def _product(count: int, indices: Any, values: jax.Array, x: jax.Array) -> jax.Array:
+    """A scatter adds its terms in turn, so a long float32 sum is spread over several slots."""
     width = x.size // len(x)
     length = entry_block_length(values, width)
-    copies = scatter_copies(length, count, width)
+    may_be_long = x.dtype == np.float32 and min(len(x), len(values)) > RUN_LENGTH
+    # As many copies of the result as cost a fraction of a block, while they still shorten the runs.
+    copies = min(length // (4 * count), length // _SHORT_RUN) if may_be_long else 1
+    copies = max(scatter_copies(length, count, width), copies)
 
-    def add(total: jax.Array, offset: jax.Array, fresh: jax.Array) -> jax.Array:
-        rows, columns = (rows_at(index, offset, length) for index in indices)
-        terms = along_rows(rows_at(values, offset, length), x) * pick(x, columns)
-        terms = jnp.where(along_rows(fresh, x), terms, 0)
-        if count > length // 16:
-            return add_at(total, (rows,), terms)
-        # Long sums lose fewer digits when each block starts from zero.
+    def zeros(size: int) -> jax.Array:
+        return jnp.zeros_like(x, shape=(size, *x.shape[1:]))
+
+    def scatter(add: Callable[..., jax.Array], size: int) -> jax.Array:
+        def step(total: jax.Array, offset: jax.Array, fresh: jax.Array) -> jax.Array:
+            rows, columns = (rows_at(index, offset, length) for index in indices)
+            terms = along_rows(rows_at(values, offset, length), x) * pick(x, columns)
+            return add(total, rows, jnp.where(along_rows(fresh, x), terms, 0), offset)
+
+        return fold(step, zeros(size), len(values), length)
+
+    def to_copies(total: jax.Array, rows: jax.Array, terms: jax.Array, _: Any) -> jax.Array:
         rows += lax.iota(rows.dtype, length) % copies * count
-        part = add_at(jnp.zeros_like(x, shape=(copies * count, *x.shape[1:])), (rows,), terms)
+        part = add_at(zeros(copies * count), (rows,), terms)
         return total + part.reshape(copies, *total.shape).sum(0)
 
-    return fold(add, jnp.zeros_like(x, shape=(count, *x.shape[1:])), len(values), length)
+    def directly() -> jax.Array:
+        return scatter(lambda total, rows, terms, _: add_at(total, (rows,), terms), count)
+
+    if count <= length // 16 and (length <= copies * RUN_LENGTH or not may_be_long):
+        return scatter(to_copies, count)
+    if not may_be_long:
+        return directly()
+
+    # There are too many sums to copy them all. Each gets a spare slot for each of its samples.
+    places = lax.iota(
+        jnp.uint32 if len(values) < 2**32 else jnp.uint64, len(values) // _SAMPLE_STRIDE
+    )
+    sampled = pick(indices[0], places * _SAMPLE_STRIDE + _scattered_below(_SAMPLE_STRIDE, places))
+    samples = add_at(jnp.zeros_like(sampled, shape=count), (sampled,), jnp.ones_like(sampled))
+
+    def with_spare_slots() -> jax.Array:
+        first = count + jnp.cumsum(samples, dtype=samples.dtype) - samples
+        first = jnp.where(samples > 0, first, lax.iota(first.dtype, count))
+
+        def add(total: jax.Array, rows: jax.Array, terms: jax.Array, offset: Any) -> jax.Array:
+            slots = jnp.minimum(pick(samples, rows), RUN_LENGTH)
+            slot = _scattered_below(slots, offset + lax.iota(offset.dtype, length))
+            return add_at(total, (pick(first, rows) + slot.astype(first.dtype),), terms)
+
+        table = scatter(add, count + len(sampled))
+        return add_at(table[:count], (jnp.sort(sampled),), table[count:])
+
+    return lax.cond(samples.max() > _LONG_SUM_SAMPLES, with_spare_slots, directly)
+
+
+def _scattered_below(limit: Any, numbers: jax.Array) -> jax.Array:
+    """Fibonacci hashing below a `limit` of at most 2¹⁶. It follows no period of the entries."""
+    fractions = numbers.astype(jnp.uint32) * np.uint32(0x9E3779B9) >> 16
+    return fractions * jnp.asarray(limit, jnp.uint32) >> 16
 
 
 def _entry_products(indices: Any, y: jax.Array, x: jax.Array) -> jax.Array:

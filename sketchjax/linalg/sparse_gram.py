@@ -13,13 +13,16 @@ import jax.numpy as jnp
 from jax import lax
 
 from sketchjax.linalg.blocking import block_length
+from sketchjax.linalg.dense import RUN_LENGTH
 from sketchjax.linalg.indexing import add_at, pick, rows_at
-from sketchjax.linalg.loops import fold
+from sketchjax.linalg.loops import fold_in_groups
 from sketchjax.linalg.multilinear import multilinear
 from sketchjax.tracing import standard_promotion
 
 # Every entry of a block pays for the block's longest row, so blocks are far smaller than a cache.
 _BYTES_PER_ENTRY = 3 << 10
+# Adding up this many cells of a table takes about as long as pairing one entry.
+_CELLS_PER_ENTRY = 32
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -46,11 +49,14 @@ def _weighted_gram_jvp(d: int, primals: Any, tangents: Any) -> tuple[jax.Array, 
     return weighted_gram(d, *primals), multilinear(maps, (rows, columns), change, values)
 
 
-def _over_pairs(step: Callable[..., jax.Array], total: jax.Array, rows: jax.Array) -> jax.Array:
+def _over_pairs(
+    step: Callable[..., jax.Array], zeros: jax.Array, rows: jax.Array, group: int
+) -> jax.Array:
     """`total = step(total, first, second, share)` over all pairs of entries, a block at a time.
 
     `first` and `second` read each pair's members from an array over the entries. `share` is 1 for
-    two entries of one row, 1/2 for an entry with itself, and otherwise 0.
+    two entries of one row, 1/2 for an entry with itself, and otherwise 0. Sums start again from
+    `zeros` every `group` entries.
     """
     count = len(rows)
     length = block_length(count, _BYTES_PER_ENTRY, jnp.uint8)
@@ -82,7 +88,7 @@ def _over_pairs(step: Callable[..., jax.Array], total: jax.Array, rows: jax.Arra
         # Slices are several times faster than gathers, but cannot reach past the end.
         return run(at_the_end, run(near, (jnp.zeros_like(offset), total)))[1]
 
-    return fold(visit, total, count, length)
+    return fold_in_groups(visit, zeros, count, length, group)
 
 
 def _symmetric_sum(d: int, indices: Any, product: Any, like: jax.Array) -> jax.Array:
@@ -93,7 +99,8 @@ def _symmetric_sum(d: int, indices: Any, product: Any, like: jax.Array) -> jax.A
         return add_at(total, (first(columns).astype(index) * d + second(columns),), terms)
 
     index = jnp.int32 if d * d < 2**31 else jnp.int64
-    half = _over_pairs(add, jnp.zeros_like(like, shape=(d * d,)), rows).reshape(d, d)
+    group = max(RUN_LENGTH, d * d // _CELLS_PER_ENTRY) if like.dtype == jnp.float32 else len(rows)
+    half = _over_pairs(add, jnp.zeros_like(like, shape=(d * d,)), rows, group).reshape(d, d)
     return half + half.T
 
 
@@ -114,4 +121,4 @@ def _pull_back(indices: Any, cotangent: jax.Array, other: jax.Array) -> jax.Arra
             total = add_at(total, (own(entries),), jnp.where(share > 0, link * partner(other), 0))
         return total
 
-    return _over_pairs(add, jnp.zeros_like(other), rows)
+    return _over_pairs(add, jnp.zeros_like(other), rows, len(rows))
