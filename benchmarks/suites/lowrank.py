@@ -14,6 +14,7 @@ from benchmarks.harness import Comparison
 
 KEY = jax.random.key(0)
 RANDOMIZED_SVD = "scikit-learn randomized_svd"
+SVD_TOL = 5e-3
 
 
 def _cheapest(call, error, tolerance, settings):
@@ -31,40 +32,42 @@ def _decaying(n, d, power):
     return A if n >= d else np.ascontiguousarray(A.T)
 
 
-def _svd_comparison(name, A, ours, rank, best, total, target):
+def _randomized_svd(A, rank, error, oversamples):
+    """The peer at the fewest iterations that are accurate enough, and its label."""
     from sklearn.utils.extmath import randomized_svd
 
-    def error(result):
-        """The Frobenius error over the best, less one."""
-        U, s, Vt = (np.asarray(part) for part in result)
-        left, Vt = (U * s).astype(float), Vt.astype(float)
-        cross = np.vdot(left, A @ Vt.T.astype(A.dtype))
-        return np.sqrt((total - 2 * cross + np.vdot(left.T @ left, Vt @ Vt.T)) / (total - best)) - 1
+    def call(n_iter):
+        return randomized_svd(A, rank, n_iter=n_iter, n_oversamples=oversamples, random_state=0)
 
-    peer, n_iter = _cheapest(
-        lambda n_iter: randomized_svd(A, rank, n_iter=n_iter, random_state=0),
-        error,
-        1e-3,
-        range(20),
-    )
-    label = f"{RANDOMIZED_SVD}, n_iter={n_iter}"
-    return Comparison(
-        name, lambda: tuple(sj.svd(KEY, ours, rank)), {label: peer}, error, 1e-3, {label: target}
-    )
+    peer, n_iter = _cheapest(call, error, SVD_TOL, (*range(8), *range(8, 20, 2), *range(20, 99, 5)))
+    return f"{RANDOMIZED_SVD}, n_iter={n_iter}, n_oversamples={oversamples}", peer
+
+
+def _svd_comparison(name, A, ours, values, target):
+    """Against the peer's default oversampling, and two wider ones that need fewer iterations."""
+    rank = len(values)
+
+    def error(result):
+        """The largest relative error in a singular value."""
+        return np.abs(np.sort(result[1])[::-1] / values - 1).max()
+
+    peers = dict(_randomized_svd(A, rank, error, extra) for extra in (10, 30, 60))
+    targets = dict.fromkeys(peers, target)
+    return Comparison(name, lambda: tuple(sj.svd(KEY, ours, rank)), peers, error, SVD_TOL, targets)
 
 
 def _dense_svd(n, d, rank, power, target):
     A = _decaying(n, d, power)
-    values = np.linalg.eigvalsh((A.T @ A if n >= d else A @ A.T).astype(float))
-    name = f"rank-{rank} SVD, {n:,}×{d:,} float32, σⱼ = j^−{power:g}"
-    return _svd_comparison(
-        name, A, jnp.asarray(A), rank, values[-rank:].sum(), values.sum(), target
-    )
+    energies = np.linalg.eigvalsh((A.T @ A if n >= d else A @ A.T).astype(float))
+    spectrum = f"σⱼ = j^−{power:g}" if power else "pure noise"
+    name = f"rank-{rank} SVD, {n:,}×{d:,} float32, {spectrum}"
+    return _svd_comparison(name, A, jnp.asarray(A), energies[::-1][:rank] ** 0.5, target)
 
 
 def svd():
     for power in (1.0, 0.5):
         yield _dense_svd(100_000, 1000, 20, power, 2.5)
+    yield _dense_svd(20_000, 1000, 10, 0.0, 2.5)
 
 
 def svd_shapes():
@@ -81,12 +84,11 @@ def svd_sparse():
     n, d, rank, rng = 10**6, 10**4, 20, np.random.default_rng(0)
     A = scipy.sparse.random_array((n, d), density=1e-3, format="csr", dtype=np.float32, rng=rng)
     A.data = rng.standard_normal(A.nnz, np.float32) * (A.indices + 1).astype(np.float32) ** -0.5
-    best = (svds(A, rank, tol=1e-4, return_singular_vectors=False).astype(float) ** 2).sum()
+    values = np.sort(svds(A, rank, tol=1e-4, return_singular_vectors=False))[::-1]
     name = f"rank-{rank} SVD, sparse {n:,}×{d:,}, {A.nnz:.0e} nonzeros"
-    total = (A.data.astype(float) ** 2).sum()
-    case = _svd_comparison(name, A, BCSR.from_scipy_sparse(A), rank, best, total, 2)
+    case = _svd_comparison(name, A, BCSR.from_scipy_sparse(A), values, 2)
     case.peers["SciPy svds"], _ = _cheapest(
-        lambda tol: svds(A, rank, tol=tol, rng=0), case.error, 1e-3, (0.9, 0.5, 0.1, 0.01)
+        lambda tol: svds(A, rank, tol=tol, rng=0), case.error, SVD_TOL, (0.9, 0.5, 0.1, 0.01)
     )
     case.targets["SciPy svds"] = 2
     yield case

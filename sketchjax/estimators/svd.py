@@ -63,7 +63,7 @@ class SketchedSVD(Components):
         self.mean_ = mean.astype(X.dtype) * center
 
         if weights is not None or shape is not None:
-            X = _weighted(X, self.mean_ if center else None, weights, shape or X.shape)
+            X = _weighted(X, mean if center else None, weights, shape or X.shape)
             center = False
         U, s, Vt = svd(
             key_from(self.random_state), X, rank, center=center, passes=self.passes, tol=self.tol,
@@ -85,7 +85,8 @@ class SketchedSVD(Components):
 def _moments(X: Any, counts: np.ndarray, total: float) -> tuple[np.ndarray, float]:
     """The weighted mean of the rows, and their mean squared distance from it.
 
-    A large offset costs no digits. BLAS is avoided, since its threads would hold up the SVD.
+    Sums are in float64 and about one of the rows, so neither many rows nor a large offset cost
+    digits. BLAS is avoided, since its threads would hold up the SVD.
     """
     if scipy.sparse.issparse(X):
         mean, each = counts @ X / total, np.repeat(counts, np.diff(X.indptr))
@@ -93,10 +94,11 @@ def _moments(X: Any, counts: np.ndarray, total: float) -> tuple[np.ndarray, floa
         absent[np.bincount(X.indices, each > 0, X.shape[1]) == np.count_nonzero(counts)] = 0
         stored = (each * (X.data - mean[X.indices]) ** 2).sum()
         return mean, (stored + (absent * mean**2).sum()) / total
-    origin, mean, squares = X[np.argmax(counts > 0)], np.zeros(X.shape[1]), 0.0
-    length, shares = max(_BATCH_ENTRIES // X.shape[1], 1), (counts / total).astype(X.dtype)
+    origin, mean, squares = X[np.argmax(counts > 0)].astype(float), np.zeros(X.shape[1]), 0.0
+    length, shares = max(_BATCH_ENTRIES // X.shape[1], 1), counts / total
     for start in range(0, len(X), length):
-        block, share = X[start : start + length] - origin, shares[start : start + length]
+        block, share = X[start : start + length].astype(float), shares[start : start + length]
+        block -= origin
         mean += np.einsum("i,ij", share, block)
         squares += float((share * np.einsum("ij,ij->i", block, block)).sum())
     return origin + mean, squares - (mean**2).sum()
@@ -122,7 +124,10 @@ def _weighted(X: Any, center: Any, weights: Any, shape: tuple[int, int]) -> Any:
     result = padded(X, shape)
     rows = result[: X.shape[0], : X.shape[1]]
     if center is not None:
-        rows -= center
+        # In two parts, since rounding a large mean can move it by more than its column's spread.
+        rounded = center.astype(X.dtype)
+        rows -= rounded
+        rows -= (center - rounded).astype(X.dtype)
     if root is not None:
         rows *= root[:, None]
     return result

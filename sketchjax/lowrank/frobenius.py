@@ -1,22 +1,30 @@
 """The three algorithms behind `svd`: one pass, two passes, and iteration to a tolerance."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from sketchjax.linalg.blocking import is_sharded
 from sketchjax.linalg.dense import Dense, dot, transposed_dot
-from sketchjax.lowrank import power
+from sketchjax.linalg.triangular import by_elimination
+from sketchjax.lowrank import lanczos
 from sketchjax.lowrank.failure import gated
-from sketchjax.lowrank.tall import orthonormal_by_gram
+from sketchjax.lowrank.tall import graded_svd, orthonormal, orthonormal_by_gram
 from sketchjax.lowrank.triplets import Triplets, small_svd, with_derivatives
 from sketchjax.lowrank.view import View, unit_near
 from sketchjax.sketches import Sketch, SparseSign
+from sketchjax.sketches.noise import gaussian
 from sketchjax.tracing import when
 
 _COLLISION_RISK = 1e-4
+# A sketch's vectors are only a start, so a few power steps find them well enough.
+_STEPS_ON_SKETCH = 4
+# U may be this many roundings from orthonormal before it is worth another pass over it.
+_MAGNIFICATION = 32
 
 
 class Outcome(NamedTuple):
@@ -41,21 +49,30 @@ def _normalised(view: View, sketch: Sketch | None) -> tuple[View, jax.Array, jax
     return dataclasses.replace(view, unit=unit), sketched / unit, finite
 
 
-def _left_vectors(Y: jax.Array, gram: jax.Array, mix: jax.Array) -> jax.Array:
-    """Y @ mix, with orthonormal columns even past the rank of Y."""
-    lengths = (mix * dot(gram, mix)).sum(0)
-    short = lengths < 0.99
+def _svd_by_gram(Y: jax.Array, rank: int) -> Triplets:
+    """The constant leading triplets of a tall matrix with nearly orthogonal columns.
 
-    return when(short.any(), lambda U: orthonormal_by_gram(U * ~short), dot(Y, mix))
+    Scaled to a unit diagonal, their Gram matrix loses no accuracy on small singular values.
+    """
+    Y = lax.stop_gradient(Y)
+    gram, eps = transposed_dot(Y, Y), float(jnp.finfo(Y.dtype).eps)
+    lengths = jnp.sqrt(jnp.diagonal(gram))
+    inverse = jnp.where(lengths > eps * lengths.max(), 1 / lengths, 0)
+    # A column that nearly depends on the ones before it holds only rounding errors.
+    floor = min(1e-3, eps ** (1 / 3))
+    whiten = inverse[:, None] * by_elimination(gram * inverse * inverse[:, None], floor)
+    V, s, turn = graded_svd(dot(gram, whiten), lengths.min() < eps**0.25 * lengths.max())
+    mix = dot(whiten, turn[:, :rank])
+    # Past the rank of Y, the columns of U come out short.
+    short = (mix * dot(gram, mix)).sum(0) < 0.99
+    # Where the columns of Y cancel, they magnify the Gram matrix's errors.
+    rough = ((lengths[:, None] * mix) ** 2).sum(0) > _MAGNIFICATION
+    U = when((short | rough).any(), lambda U: orthonormal_by_gram(U * ~short), dot(Y, mix))
+    return Triplets(U, s[:rank], V[:, :rank])
 
 
-def _graded_svd(Y: jax.Array, rank: int) -> Triplets:
-    """The leading triplets of a tall matrix with nearly orthogonal columns."""
-    fixed = lax.stop_gradient(Y)
-    gram = transposed_dot(fixed, fixed)
-    mix, s, V = power.power_step(gram, gram)
-    U = _left_vectors(fixed, gram, mix[:, :rank])
-    return with_derivatives(View(Dense(Y)), Triplets(U, s[:rank], V[:, :rank]))
+def _moving_svd(Y: jax.Array, rank: int) -> Triplets:
+    return with_derivatives(View(Dense(Y)), _svd_by_gram(Y, rank))
 
 
 def two_pass(view: View, rank: int, sketch: Sketch | None) -> Outcome:
@@ -64,7 +81,7 @@ def two_pass(view: View, rank: int, sketch: Sketch | None) -> Outcome:
     basis = small_svd(sketched).V
     Y = view.times(basis)
     finite &= jnp.isfinite(Y.sum())
-    U, s, turn = _graded_svd(jnp.where(finite, Y, 0), rank)
+    U, s, turn = _moving_svd(jnp.where(finite, Y, 0), rank)
     return Outcome(Triplets(U, s * view.unit, dot(basis, turn)), finite, finite, jnp.int32(2))
 
 
@@ -83,7 +100,7 @@ def one_pass(key: jax.Array, view: View, rank: int, sketch: Sketch | None) -> Ou
     else:
         Y = dot(view.T.sketched(right).T, core.V)
     finite &= jnp.isfinite(Y.sum())
-    U, s, turn = _graded_svd(jnp.where(finite, Y, 0), rank)
+    U, s, turn = _moving_svd(jnp.where(finite, Y, 0), rank)
     live = core.s > 4 * jnp.finfo(view.dtype).eps * core.s[0]
     inverse = jnp.where(live, 1 / jnp.where(live, core.s, 1), 0)
     rows = transposed_dot(dot(core.U * inverse, turn * s), sketched)
@@ -93,50 +110,87 @@ def one_pass(key: jax.Array, view: View, rank: int, sketch: Sketch | None) -> Ou
     )
 
 
-class _State(NamedTuple):
-    basis: jax.Array
-    Y: jax.Array
-    gram: jax.Array
-    step: power.Step
-    passes: jax.Array
-    done: jax.Array
+def _sketched_vectors(key: jax.Array, view: View, rank: int, sketch: Sketch) -> jax.Array:
+    """Roughly the leading right singular vectors of S @ A."""
+    sketched = _normalised(view, sketch)[1]
+
+    def power_step(_: int, basis: jax.Array) -> jax.Array:
+        return orthonormal(transposed_dot(sketched, dot(sketched, basis)))
+
+    noise = gaussian(key, view.shape[1], rank, view.dtype)
+    return lax.fori_loop(0, _STEPS_ON_SKETCH, power_step, noise)
+
+
+def _in_safe_units(
+    view: View, block: jax.Array, unit: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """`gram_products` of view/unit, and the unit. Zero means that it is still to be chosen.
+
+    It is 1, unless squares then come near to overflow or underflow. That costs a second pass.
+    """
+    limit = 2.0 ** (jnp.finfo(view.dtype).maxexp // 4)
+
+    def attempt(state: tuple) -> tuple:
+        unit, settled = state[2], state[3] > 0
+        *sums, size = dataclasses.replace(view, unit=view.unit * unit).gram_products(block)
+        safe = settled | ((size < limit) & (size > 1 / limit))
+        return *sums, jnp.where(safe, unit, unit_near(size)), jnp.where(safe, 2, 1)
+
+    gram = jnp.zeros((block.shape[1],) * 2, block.dtype)
+    blank = gram, block, jnp.where(unit > 0, unit, 1), jnp.where(unit > 0, 1, 0)
+    return lax.while_loop(lambda state: state[3] < 2, attempt, blank)[:3]
+
+
+def leading_triplets(
+    key: jax.Array,
+    view: View,
+    rank: int,
+    known: jax.Array | None = None,
+    tol: jax.Array | float = lanczos.DEFAULT_TOL,
+    steps: tuple[int, int] = (1, lanczos.MAX_PASSES - 1),
+) -> tuple[Outcome, jax.Array]:
+    """Constant triplets by block Lanczos, and the unit of their values. `known` guesses V."""
+    view = lax.stop_gradient(view)
+    # The factorisations run on the short side, unless the long one is spread over devices.
+    flip = view.shape[0] < view.shape[1] and not is_sharded(view.matrix.values)
+    if flip:
+        view, known = view.T, None if known is None else view.times(known)
+    d, width = view.shape[1], lanczos.block_width(rank, view.shape)
+
+    if width == d:
+        tol = lanczos.direct_tol(tol, view.dtype)
+    state = lanczos.start(key, d, rank, width, view.dtype, known)
+    products = functools.partial(_in_safe_units, view)
+    state, unit = lanczos.iterate(products, state, jnp.zeros((), view.dtype), tol, steps)
+    # One Newton-Schulz step removes the rounding errors that many restarts have left.
+    basis = 1.5 * state.V - dot(state.V, transposed_dot(state.V, state.V)) / 2
+    Y = dataclasses.replace(view, unit=view.unit * unit).times(basis)
+    finite = jnp.isfinite(state.s[0] * unit)
+    U, s, turn = _svd_by_gram(jnp.where(finite, Y, 0), rank)
+    finite &= jnp.isfinite(s[0] * unit)
+    V = dot(basis, turn)
+    found = Triplets(V, s, U) if flip else Triplets(U, s, V)
+    return Outcome(found, finite, state.done, state.steps + 1), unit
 
 
 def iterate(
     key: jax.Array,
     view: View,
     rank: int,
-    width: int,
     sketch: Sketch | None,
     known: jax.Array | None,
     tol: jax.Array | float,
     passes: tuple[int, int],
 ) -> Outcome:
-    """Subspace iteration from the sketch's subspace, for a number of passes in the range given."""
-    fixed, sketched, finite = _normalised(lax.stop_gradient(view), lax.stop_gradient(sketch))
-    start = power.start_basis(key, sketched, width, known)
-
-    def advance(state: _State) -> _State:
-        basis = lax.cond(
-            state.passes > 1, power.next_basis, lambda b, _: b, state.basis, state.step
-        )
-        Y = fixed.times(basis)
-        gram = transposed_dot(Y, Y)
-        step = power.power_step(gram, fixed.transposed_times(Y))
-        done = power.within_tolerance(basis, step, rank, sketched, tol)
-        return _State(basis, Y, gram, step, state.passes + 1, done)
-
-    def unfinished(state: _State) -> jax.Array:
-        wanted = (state.passes < passes[0]) | (~state.done & (state.passes < passes[1]))
-        return wanted & finite & jnp.isfinite(state.step.s[0])
-
-    square = jnp.zeros((width, width), view.dtype)
-    Y = jnp.zeros((view.shape[0], width), view.dtype)
-    blank = _State(start, Y, square, power.Step(square, square[0], start), jnp.int32(1), ~finite)
-    last = lax.while_loop(unfinished, advance, blank)
-    finite &= jnp.isfinite(last.step.s[0] * fixed.unit)
-    mix, s, V = (jnp.where(finite, part[..., :rank], 0) for part in last.step)
-    U = jnp.where(finite, _left_vectors(last.Y, last.gram, mix), 0)
-    view = dataclasses.replace(gated(finite, view), unit=fixed.unit)
-    U, s, V = with_derivatives(view, Triplets(U, s, V))
-    return Outcome(Triplets(U, s * fixed.unit, V), finite, last.done, last.passes)
+    """Block Lanczos from `known`, or else from the sketch, for a number of passes in a range."""
+    start_key, key = jax.random.split(key)
+    sketching = sketch is not None and known is None
+    if sketch is not None and sketching:
+        fixed, sketch = lax.stop_gradient((view, sketch))
+        known = _sketched_vectors(start_key, fixed, rank, sketch)
+    # One pass at the end finds U.
+    fewest, most = (max(count - 1 - sketching, 1) for count in passes)
+    found, unit = leading_triplets(key, view, rank, known, tol, (fewest, most))
+    view = dataclasses.replace(gated(found.finite, view), unit=unit)
+    U, s, V = with_derivatives(view, found.triplets)
+    return found._replace(triplets=Triplets(U, s * unit, V), passes=found.passes + sketching)

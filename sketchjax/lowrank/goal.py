@@ -65,7 +65,8 @@ class Goal:
     """A loss in the solver's units. `scale` is None where it is estimated or not needed.
 
     `typical` is the usual size of the data, and `offset` that of what was subtracted from it.
-    Residuals under `resolution` are rounding errors.
+    Residuals under `resolution` are rounding errors: several of the solver's, or the one that
+    stored the data.
     """
 
     loss: Loss
@@ -102,7 +103,7 @@ class Goal:
             None if scale is None else scale / unit,
             typical,
             jnp.asarray(offset, typical.dtype),
-            8 * eps * (typical + offset),
+            eps * (8 * typical + offset),
             lax.stop_gradient(jnp.asarray(tol, typical.dtype)),
             jnp.asarray(options.max_steps, jnp.int32),
             rounding,

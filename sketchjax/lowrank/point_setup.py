@@ -43,7 +43,7 @@ def screened(matrix: Matrix, options: Options) -> tuple[jax.Array, jax.Array]:
 
 def explain(status_code: jax.Array, matrix: Matrix) -> str | None:
     """Why `screened` refused a finite matrix."""
-    if int(status_code) != Status.NONFINITE or not np.isfinite(matrix.values).all():
+    if int(status_code) != Status.NONFINITE or not np.isfinite(np.asarray(matrix.values)).all():
         return None
     return (
         f"the squares of A's rows are out of range for {matrix.dtype}; its largest entry is "
@@ -61,17 +61,17 @@ def medoid(key: jax.Array, view: View) -> jax.Array:
     return rows[jnp.argmin(safe_sqrt(squares).sum(1))]
 
 
-def _varies(view: View) -> jax.Array | bool:
+def _varies(view: View) -> jax.Array:
     """Which columns may carry rounding errors of the size of the centre. Constant ones do not."""
     if not isinstance(view.matrix, Dense):
-        return True
+        return (view.matrix.nonzeros_by_column() > 0) | (view.shift != 0)
     return jnp.any(view.matrix.values[:: max(view.shape[0] // 256, 1)] != view.center, 0)
 
 
 def prepared(view: View, options: Options) -> tuple[Points, Goal, jax.Array]:
     """The rows, the goal in their units, and their lengths."""
     rows = Points.of(view)
-    lengths = safe_sqrt(lax.stop_gradient(rows).squared_lengths())
+    view, lengths = rows.view, safe_sqrt(lax.stop_gradient(rows).squared_lengths())
     logs = jnp.log(jnp.where(lengths > 0, lengths, 1))
     typical = jnp.exp(logs.sum() / jnp.maximum((lengths > 0).sum(), 1).astype(logs.dtype))
     offset = (

@@ -43,41 +43,43 @@ class Points:
 
     @classmethod
     def of(cls, view: View, weights: jax.Array | None = None) -> "Points":
+        view = view.prepared()
         if isinstance(view.matrix, Dense):
             return cls(view, weights)
         scaled = view.matrix.with_values(view.matrix.values / view.unit)
         return cls(view, weights, stored=scaled.squared_row_lengths())
 
-    def _shifted(self, offset: jax.Array | None) -> View:
-        view = self.view
-        if offset is None:
-            return view
-        center = offset * view.unit + (0 if view.center is None else view.center)
-        return View(view.matrix, center, view.unit)
-
     def squared_lengths(self, offset: jax.Array | None = None) -> jax.Array:
-        view = self._shifted(offset)
+        """The squared distances of the rows to `offset`."""
+        view = self.view
         if self.stored is None:
             moved = view.matrix.values - (0 if view.center is None else view.center)
-            return ((moved * (1 / view.unit)) ** 2).sum(1)
-        if view.center is None:
+            return ((moved * (1 / view.unit) - (0 if offset is None else offset)) ** 2).sum(1)
+        shifts = [] if view.center is None else [view.shift / view.unit]
+        shifts += [] if offset is None else [offset]
+        if not shifts:
             return self.stored
-        center = view.center / view.unit
-        cross = view.times(center[:, None])[:, 0]
-        return jnp.maximum(self.stored - 2 * cross - (center**2).sum(), 0)
+        center = sum(shifts[1:], shifts[0])
+        cross = View(view.matrix, None, view.unit).times(center[:, None])[:, 0]
+        return jnp.maximum(self.stored - 2 * cross + (center**2).sum(), 0)
 
     def project(self, flat: Flat, basis_is_orthonormal: bool = True) -> tuple[jax.Array, jax.Array]:
         """The coordinates of the rows in `flat`, and their squared distances to it."""
-        view, V = self._shifted(flat.offset), flat.basis
+        V, offset = flat
+
+        # The offset is kept apart from the view's centre, which may be far too large to add it to.
+        def times(x: jax.Array) -> jax.Array:
+            return self.view.times(x) if offset is None else self.view.times(x) - dot(offset, x)
+
         dual = V if basis_is_orthonormal else jnp.linalg.solve(transposed_dot(V, V), V.T).T
         if self.stored is None:
-            Y = view.times(V)
-            return Y, _squares(view, Y, dual) + self.beyond
+            Y = times(V)
+            return Y, _squares(self.view, Y, Flat(dual, offset)) + self.beyond
         across = probes(jax.random.key(0), V.T, _PROBES)
         across -= dot(dual, transposed_dot(V, across))
-        Y, probed = jnp.split(view.times(jnp.concatenate([V, across], 1)), [V.shape[1]], 1)
+        Y, probed = jnp.split(times(jnp.concatenate([V, across], 1)), [V.shape[1]], 1)
         inside = Y if basis_is_orthonormal else dot(Y, transposed_dot(dual, dual))
-        lengths = self.squared_lengths(flat.offset)
+        lengths = self.squared_lengths(offset)
         squares = lengths - (Y * inside).sum(1)
         # Where the difference is lost to rounding, a random projection still resolves it.
         lost = squares < 32 * jnp.finfo(V.dtype).eps * (lengths + self.stored)
@@ -101,17 +103,19 @@ class Points:
         reach: jax.Array,
     ) -> Move:
         """Regress the rows on their coordinates, with the weights of the loss."""
-        (Y, distances), view = cache, self._shifted(point.offset)
+        Y, distances = cache
         weight = goal.weight(distances, level)
         Y = _with_ones(Y, point)
         weighted = Y * self._weighted(weight)[:, None]
         gram = transposed_dot(weighted, Y)
-        force = self.tangent(point, _unpacked(view.transposed_times(weighted), point))
+        pulled = self.view.transposed_times(weighted)
+        pulled -= 0 if point.offset is None else jnp.outer(point.offset, gram[:, -1])
+        force = self.tangent(point, _unpacked(pulled, point))
         step = solve_many(gram, _packed(force).T).T
         gain = (step * _packed(force)).sum()
         size = jnp.trace(gram[: point.basis.shape[1]])
-        if view.center is not None:
-            size += gram[-1, -1] * goal.offset**2
+        if point.offset is not None:
+            size += gram[-1, -1] * (point.offset**2).sum()
         cost = jnp.zeros_like(gain)
         if goal.may_be_steep:
             cost = self._weighted(goal.cost(distances, level)).sum()
@@ -122,11 +126,10 @@ class Points:
 
     def gradient(self, point: Flat, goal: Goal, level: jax.Array) -> Flat:
         # Second derivatives multiply the data by itself, so here it is rescaled for real.
-        matrix, center, unit = self.view.matrix, self.view.center, self.view.unit
-        matrix = dataclasses.replace(matrix, values=matrix.values * (1 / unit))
-        rows = dataclasses.replace(
-            self, view=View(matrix, None if center is None else center / unit)
-        )
+        view = self.view
+        matrix = dataclasses.replace(view.matrix, values=view.matrix.values * (1 / view.unit))
+        center, absorbed = jax.tree.map(lambda row: row / view.unit, (view.center, view.absorbed))
+        rows = dataclasses.replace(self, view=View(matrix, center, absorbed=absorbed))
         squares, pull_back = jax.vjp(lambda flat: rows.project(flat, False)[1], point)
         return pull_back(self._weighted(goal.weight(safe_sqrt(squares), level)) / 2)[0]
 
@@ -147,13 +150,15 @@ class Points:
         return lambda change: _unpacked(dot(_packed(change), inverse), point)
 
 
-def _squares(view: View, Y: jax.Array, basis: jax.Array) -> jax.Array:
-    """Squared distances from the rows of a dense view to those of Y @ basis.T."""
-    # Tied to the fit, the factor cannot be spread over an n×d array ahead of a loop.
-    coordinates, inverse = lax.optimization_barrier((Y * view.unit, 1 / view.unit))
-    fit = dot(coordinates, basis.T)
-    residual = view.matrix.values - (fit if view.center is None else fit + view.center)
-    return ((residual * inverse) ** 2).sum(1)
+def _squares(view: View, Y: jax.Array, flat: Flat) -> jax.Array:
+    """Squared distances from the rows of a dense view to the points of `flat` at Y."""
+    # Tied to the fit, neither can be spread over an n×d array ahead of a loop.
+    tied = Y * view.unit, 1 / view.unit, view.center
+    coordinates, inverse, center = lax.optimization_barrier(tied)
+    fit = dot(coordinates, flat.basis.T)
+    fit = fit if flat.offset is None else fit + flat.offset * view.unit
+    rows = view.matrix.values if center is None else view.matrix.values - center
+    return (((rows - fit) * inverse) ** 2).sum(1)
 
 
 def _with_ones(Y: jax.Array, point: Flat) -> jax.Array:

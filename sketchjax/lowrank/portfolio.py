@@ -13,19 +13,16 @@ import jax.numpy as jnp
 from jax import lax
 
 from sketchjax.linalg.dense import dot, transposed_dot
+from sketchjax.lowrank import lanczos
 from sketchjax.lowrank.descent import Solution, descend
 from sketchjax.lowrank.entries import Block, Entries
 from sketchjax.lowrank.entry_setup import equality_margin
 from sketchjax.lowrank.factors import Factorisation, Factors, balanced
 from sketchjax.lowrank.goal import Goal
-from sketchjax.lowrank.power import basis_width
-from sketchjax.lowrank.tall import orthonormal, tall_svd
-from sketchjax.sketches.noise import gaussian
 from sketchjax.tracing import select
 
 # The clip of each start, in typical entries. Zero marks a restart.
 _CLIPS = (2.0, 0.0, jnp.inf, 30.0, 0.0)
-_POWER_STEPS = 3
 _GROSS = 5
 
 
@@ -74,30 +71,34 @@ def _clipped_svd(
     key: jax.Array, entries: Entries, base: Factors, clip: jax.Array
 ) -> tuple[Factors, jax.Array]:
     """The leading factors of base + clipped(entries − base), and whether anything was clipped."""
-    (n, d), rank = entries.shape, base.left.shape[1]
-    width = basis_width(rank, min(n, d))
+    d, rank = entries.shape[1], base.left.shape[1]
 
-    def advance(_: int, state: tuple) -> tuple:
-        basis = state[0]
+    def clipped(block: Block, left: jax.Array) -> tuple[jax.Array, jax.Array]:
+        fit = dot(left, base.right.T)
+        r = block.values - fit
+        r = r if block.weights is None else jnp.where(block.weights > 0, r, 0)
+        # Clipped entries keep their order, so that the larger of two spikes comes first.
+        excess = jnp.maximum(jnp.abs(r) / clip, 1)
+        return fit + r / excess * jnp.where(excess > 1, 1.1 - 0.1 * lax.rsqrt(excess), 1), excess
 
-        def visit(block: Block, left: jax.Array) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
-            fit = dot(left, base.right.T)
-            r = block.values - fit
-            r = r if block.weights is None else jnp.where(block.weights > 0, r, 0)
-            # Clipped entries keep their order, so that the larger of two spikes comes first.
-            excess = jnp.maximum(jnp.abs(r) / clip, 1)
-            values = fit + r / excess * jnp.where(excess > 1, 1.1 - 0.1 * lax.rsqrt(excess), 1)
-            Y = dot(values, basis)
-            return (transposed_dot(values, Y * block.fresh), (excess - 1).sum()), Y
+    def products(basis: jax.Array, _: None) -> tuple[jax.Array, jax.Array, None]:
+        def visit(block: Block, left: jax.Array) -> tuple[tuple[jax.Array, jax.Array], None]:
+            values = clipped(block, left)[0]
+            Y = dot(values, basis) * block.fresh
+            return (transposed_dot(Y, Y), transposed_dot(values, Y)), None
 
-        (pulled, excess), Y = entries.fold(visit, base.left, extra=0)
-        return orthonormal(pulled), basis, Y, excess > 0
+        gram, pulled = entries.fold(visit, base.left, extra=0)[0]
+        return gram, pulled, None
 
-    start = gaussian(key, d, width, entries.dtype)
-    blank = start, start, jnp.zeros((n, width), entries.dtype), jnp.asarray(False)
-    _, basis, Y, clipped = lax.fori_loop(0, _POWER_STEPS, advance, blank)
-    turn = tall_svd(Y)[2][:, :rank]
-    return Factors(dot(basis, turn), dot(Y, turn)), clipped
+    width = lanczos.block_width(rank, entries.shape)
+    right = lanczos.iterate(products, lanczos.start(key, d, rank, width, entries.dtype), None)[0].V
+
+    def project(block: Block, left: jax.Array) -> tuple[jax.Array, jax.Array]:
+        values, excess = clipped(block, left)
+        return (excess - 1).sum(), dot(values, right)
+
+    excess, left = entries.fold(project, base.left, extra=0)
+    return Factors(right, left), excess > 0
 
 
 def _scattered(entries: Entries, found: Solution, goal: Goal) -> jax.Array:

@@ -10,7 +10,9 @@ from sketchjax.linalg.dense import Dense, dot, transposed_dot
 from sketchjax.losses import Lp
 from sketchjax.lowrank import relaxation
 from sketchjax.lowrank.descent import descend
+from sketchjax.lowrank.frobenius import leading_triplets
 from sketchjax.lowrank.goal import Goal, rough_spread
+from sketchjax.lowrank.lanczos import DEFAULT_TOL
 from sketchjax.lowrank.point_setup import sampled
 from sketchjax.lowrank.points import Flat, Points, safe_sqrt
 from sketchjax.lowrank.tall import orthonormal, tall_svd
@@ -58,6 +60,20 @@ def search(key: jax.Array, judges: Points, goal: Goal, rank: int, center: bool) 
     found = jax.vmap(lambda start: descend(rows, short, start, share, rough=True).point)(starts)
     winner = jnp.argmin(_costs(judges, goal, found))
     return graded(rows, jax.tree.map(lambda leaf: leaf[winner], found))
+
+
+def by_svd(
+    key: jax.Array, rows: Points, goal: Goal, rank: int, center: bool, guess: Flat | None
+) -> Flat:
+    """The constant least-squares flat of points that have no weights."""
+    view, offset = lax.stop_gradient(rows.view), None
+    if center:
+        offset = view.transposed_times(jnp.ones((view.shape[0], 1), view.dtype))[:, 0]
+        offset /= view.shape[0]
+        mean = offset * view.unit + (0 if view.center is None else view.center)
+        view = dataclasses.replace(view, center=mean)
+    known, tol = None if guess is None else guess.basis, jnp.minimum(goal.tol, DEFAULT_TOL)
+    return Flat(leading_triplets(key, view, rank, known, tol)[0].triplets.V, offset)
 
 
 def graded(rows: Points, flat: Flat) -> Flat:

@@ -25,7 +25,7 @@ from sketchjax.lowrank.triplets import small_svd, spanning, stable_signs
 from sketchjax.lowrank.view import View, unit_near
 from sketchjax.options import as_flag, earlier_result
 from sketchjax.status import HasStatus, Status, report
-from sketchjax.tracing import pytree, static
+from sketchjax.tracing import pytree, static, when
 
 _DEFAULT_LOSS = L1()
 _OUTLIER_DEVIATIONS = 3.5 / 0.6745
@@ -173,11 +173,12 @@ def _robust_subspace(
     count = search.sample_size(rank, size)
 
     problem, span = rows, None
+    squares = (traits := options.loss.traits()) is not None and traits.quadratic
     if init is not None:
         basis, offset = (jnp.nan_to_num(a).astype(matrix.dtype) for a in lax.stop_gradient(init))
         moved = None if fixed.view.center is None else (offset - fixed.view.center) / unit
         start = Flat(orthonormal(basis), moved)
-    else:
+    elif not (refine and squares):
         points = fixed if refine else rows
         # Refinement reads every row, so its coreset can come from a sample.
         early = refine and count < n and count * d <= matrix.values.size
@@ -194,6 +195,13 @@ def _robust_subspace(
             start, span = _lifted(span, start), None
         else:
             problem = points
+
+    # Least squares has a global optimum, which steps from a sample's subspace can miss.
+    principal = functools.partial(search.by_svd, search_key, problem, fixed_goal, rank, center)
+    if squares:
+        start = principal(None if init is None else start)
+    elif goal.homogeneous and goal.may_be_steep:
+        start = when(~(goal.robust | goal.steep), principal, start)
 
     found = descent.descend(lax.stop_gradient(problem), fixed_goal, start, 0)
     code = descent.final_status(code, found, goal)
@@ -229,7 +237,9 @@ def _threshold(distances: jax.Array, goal: Goal) -> jax.Array:
     roots = distances ** (2 / 3)
     median = weighted_median(roots, None, roots.mean())
     deviation = weighted_median(jnp.abs(roots - median), None, median / 8)
-    return (median + _OUTLIER_DEVIATIONS * deviation) ** 1.5 + 64 * goal.resolution
+    # Rounding in the solver grows with the fit's conditioning. That of a stored offset does not.
+    rounding = jnp.finfo(distances.dtype).eps * (512 * goal.typical + 4 * goal.offset)
+    return (median + _OUTLIER_DEVIATIONS * deviation) ** 1.5 + rounding
 
 
 @jit_on_any_mesh()

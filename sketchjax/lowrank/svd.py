@@ -11,11 +11,11 @@ from jax import lax
 
 from sketchjax.boundary import public
 from sketchjax.inputs import Matrix, as_key, as_size, column_names
-from sketchjax.linalg.blocking import is_sharded
 from sketchjax.linalg.dense import Dense
 from sketchjax.linalg.sharding import with_automatic_axes
-from sketchjax.lowrank import arguments, frobenius, power
+from sketchjax.lowrank import arguments, frobenius
 from sketchjax.lowrank.failure import nan_if_failed, status_of
+from sketchjax.lowrank.lanczos import DEFAULT_TOL, MAX_PASSES
 from sketchjax.lowrank.results import (
     Names,
     coordinates,
@@ -24,16 +24,14 @@ from sketchjax.lowrank.results import (
     on_new_rows,
     transposed,
 )
-from sketchjax.lowrank.triplets import Triplets, stable_signs
-from sketchjax.lowrank.view import View, column_means
+from sketchjax.lowrank.triplets import stable_signs
+from sketchjax.lowrank.view import View, about_the_mean
 from sketchjax.options import as_flag, earlier_result
 from sketchjax.precision import host_precision
 from sketchjax.sketches import Sketch
 from sketchjax.status import ConvergenceWarning, HasStatus, Status, report
 from sketchjax.tracing import is_eager, pytree, static, warn
 
-DEFAULT_TOL = 1e-3
-MAX_PASSES = 300
 _OUT_OF_PASSES = "stopped before converging; give tol with more passes, or loosen tol"
 
 
@@ -92,16 +90,18 @@ def svd(
 ) -> SVD:
     """The leading `rank` singular triplets of a dense or sparse matrix: `U, s, Vt = svd(...)`.
 
-    By default, a sketch of the rows gives a starting subspace, and power steps follow until
-    ‖A − U·diag(s)·Vt‖_F is estimated to be within 1 + `tol` (1.001) of the best. That bounds the
-    error of the product. Single vectors, and derivatives, are only good to about √tol.
+    By default, block Lanczos steps from a random start go on until each singular value is
+    estimated to be within the share `tol` (0.005) of the true one, or within rounding errors of
+    the largest. The test also looks for components that have not shown yet. Vectors and
+    derivatives are good to about √tol where the values are well apart.
 
     Args:
       center: subtract the column means. Sparse input stays sparse.
       passes: 1 is Clarkson and Woodruff's two-sided sketch, in nnz(A) + (n + d)·poly(rank) time.
         2 is Sarlós's projection onto the rows of a sketch. More is the default method with that
-        many passes, or fewer if `tol` is given and met. A power step counts as one pass.
-      sketch: the sketch of the rows, or a family such as `SRHT`.
+        many passes, or fewer if `tol` is given and met. A product with AᵀA counts as one pass.
+      sketch: the sketch of the rows, or a family such as `SRHT`. The default method starts from
+        its subspace, unless there is an `init`.
       init: an earlier result, whose subspace is the start and whose signs are kept. Otherwise the
         largest entry of each row of Vt is positive.
       throw: whether NaN or infinity in A raises, outside transformations.
@@ -138,13 +138,13 @@ def report_passes(status_code: Any, caller: str, *, throw: bool) -> None:
         report(status_code, caller, throw=throw)
 
 
-def _sketch_rows(matrix: Matrix, n: int, rank: int, passes: int | None) -> int:
+def _sketch_rows(matrix: Matrix, rank: int, passes: int | None) -> int:
     if passes in (1, 2):
         return max(8 * rank, 16) if passes == 1 else 4 * rank + 10
     # Small enough that iterating on the sketch costs a fraction of one pass.
-    d = matrix.shape[0] * matrix.shape[1] // n
+    n, d = matrix.shape
     affordable = matrix.values.size // (d * (24 if isinstance(matrix, Dense) else 2))
-    return max(min(affordable, n // 24, 200 * rank), 2 * power.basis_width(rank, n))
+    return max(min(affordable, n // 24, 200 * rank), 4 * rank + 10)
 
 
 def _as_sketch(
@@ -154,7 +154,7 @@ def _as_sketch(
         return None
     n = matrix.shape[0]
     if isinstance(sketch, type) and issubclass(sketch, Sketch):
-        rows = min(_sketch_rows(matrix, n, rank, passes), n)
+        rows = min(_sketch_rows(matrix, rank, passes), n)
         sketch = sketch(jax.random.fold_in(key, 1), rows, n)  # type: ignore[call-arg]
     if not isinstance(sketch, Sketch):
         raise TypeError(f"sketch must be a sketch or a family such as SRHT, got {sketch!r}")
@@ -187,23 +187,21 @@ def _svd(
     passes: int | None,
 ) -> SVD:
     n, d = matrix.shape
-    view = View(matrix, column_means(matrix) if center else None)
+    view = about_the_mean(matrix) if center else View(matrix)
     sketch_key, key = jax.random.split(key)
     if known is not None:
         known = jnp.nan_to_num(lax.stop_gradient(known).T.astype(matrix.dtype))
     valid = arguments.all_positive(tol)
 
     if passes in (1, 2):
-        rows = _sketch_rows(matrix, n, rank, passes)
+        rows = _sketch_rows(matrix, rank, passes)
         sketch = sketch or frobenius.default_sketch(sketch_key, rows, n, rank)
         method = functools.partial(frobenius.one_pass, key) if passes == 1 else frobenius.two_pass
         found = method(view, rank, sketch)
     else:
-        # A sketch of the caller's may have lost a direction, which takes a few steps to find.
-        fewest = 2 if sketch is None else 4
-        span = (fewest, MAX_PASSES) if passes is None else (passes if tol is None else 2, passes)
+        span = (2, MAX_PASSES) if passes is None else (passes if tol is None else 2, passes)
         goal = DEFAULT_TOL if tol is None else jnp.where(valid, lax.stop_gradient(tol), 1)
-        found = _iterated((sketch_key, key), view, rank, sketch, known, goal, span)
+        found = frobenius.iterate(key, view, rank, sketch, known, goal, span)
     U, s, V = found.triplets
 
     code = status_of(
@@ -214,26 +212,3 @@ def _svd(
     signs = stable_signs(lax.stop_gradient(V), known)
     mean = jnp.zeros(d, matrix.dtype) if view.center is None else view.center
     return SVD(*nan_if_failed(code, (U * signs, s, (V * signs).T, mean)), found.passes, code)
-
-
-def _iterated(
-    keys: tuple[jax.Array, jax.Array],
-    view: View,
-    rank: int,
-    sketch: Sketch | None,
-    known: jax.Array | None,
-    tol: jax.Array | float,
-    passes: tuple[int, int],
-) -> frobenius.Outcome:
-    n, d = view.shape
-    # The factorisations run on the short side, unless the long one is spread over devices.
-    flip = n < d and sketch is None and not is_sharded(view.matrix.values)
-    if flip:
-        known = None if known is None else lax.stop_gradient(view.times(known))
-        view, n, d = view.T, d, n
-    exact = min(n, d) <= 64 and n * d <= 1 << 15
-    width = min(n, d) if exact else power.basis_width(rank, min(n, d))
-    rows = max(_sketch_rows(view.matrix, n, rank, None), 2 * width)
-    sketch = sketch or frobenius.default_sketch(keys[0], rows, n, rank)
-    found = frobenius.iterate(keys[1], view, rank, width, sketch, known, tol, passes)
-    return found._replace(triplets=Triplets(*found.triplets[::-1])) if flip else found

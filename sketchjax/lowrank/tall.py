@@ -12,6 +12,7 @@ from sketchjax.linalg.blocking import avoids_tall_lapack
 from sketchjax.linalg.dense import dot, transposed_dot
 from sketchjax.linalg.triangular import by_elimination
 from sketchjax.sketches.noise import gaussian
+from sketchjax.tracing import when
 
 _MAX_ROUNDS = 8
 
@@ -57,3 +58,18 @@ def tall_svd(columns: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     basis = orthonormal_by_gram(columns)
     U, s, Vt = jnp.linalg.svd(transposed_dot(basis, columns))
     return dot(basis, U), s, Vt.T
+
+
+def graded_svd(matrix: jax.Array, precise: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """`tall_svd` of a small matrix whose large entries come first.
+
+    Divide and conquer errs by several roundings of the largest value. If `precise`, the slower QR
+    iteration gives each value its own digits.
+    """
+
+    def by_qr(_: object) -> tuple[jax.Array, jax.Array, jax.Array]:
+        U, s, Vt = lax.linalg.svd(matrix, full_matrices=False, algorithm=lax.linalg.SvdAlgorithm.QR)
+        return U, s, Vt.T
+
+    U, s, Vt = jnp.linalg.svd(matrix, full_matrices=False)
+    return when(precise, by_qr, (U, s, Vt.T))

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from sketchjax.inputs import Matrix
-from sketchjax.linalg.blocking import block_length, is_sharded
-from sketchjax.linalg.dense import Dense, dot
+from sketchjax.linalg.blocking import block_length, has_cache_blocks, is_sharded
+from sketchjax.linalg.dense import Dense, dot, transposed_dot
 from sketchjax.linalg.indexing import rows_at
 from sketchjax.linalg.sweep import sweep
 from sketchjax.sketches import Sketch
@@ -20,15 +20,39 @@ from sketchjax.tracing import pytree, standard_promotion, static
 
 @pytree
 class View:
-    """(matrix − center)/unit, or its transpose if `flipped`.
+    """(matrix − center − residue)/unit, or its transpose if `flipped`.
 
-    Dense blocks are centred before they are multiplied, so a large offset cancels no digits.
+    A large offset cancels no digits. Dense blocks are centred before they are multiplied. A sparse
+    `matrix` has `absorbed` subtracted from its entries already. `residue` is the part of a mean
+    that was lost in rounding it to `center`.
     """
 
     matrix: Matrix
     center: jax.Array | None = None
     unit: jax.Array | float = 1.0
     flipped: bool = static(default=False)
+    absorbed: jax.Array | None = None
+    residue: jax.Array | None = None
+
+    def prepared(self) -> "View":
+        """The same view, with the work done that each product would otherwise repeat."""
+        if isinstance(self.matrix, Dense) or self.center is None or self.absorbed is not None:
+            return self
+        matrix, absorbed = self.matrix.absorb(self.center)
+        return dataclasses.replace(self, matrix=matrix, absorbed=absorbed)
+
+    @property
+    def shift(self) -> Any:
+        """What is still to be subtracted from the rows of a sparse `matrix`, or None."""
+        shift: Any = self.center if self.absorbed is None else self.center - self.absorbed  # type: ignore[operator]
+        return shift if self.residue is None else shift + self.residue
+
+    def _centred(self, rows: jax.Array) -> jax.Array:
+        if self.center is None:
+            return rows
+        if not isinstance(self.matrix, Dense):
+            return rows - self.shift
+        return rows - self.center if self.residue is None else rows - self.center - self.residue
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -46,38 +70,62 @@ class View:
         """self @ x, for a matrix x."""
         # A sparse product can be larger than the matrix, so it is not copied just to rescale it.
         if not isinstance(self.matrix, Dense) and len(x) < self.shape[0]:
-            return self._product(x / self.unit)
-        return self._product(x) / self.unit
+            return self.prepared()._product(x / self.unit)
+        return self.prepared()._product(x) / self.unit
 
     def _product(self, x: jax.Array) -> jax.Array:
-        matrix, center = self.matrix, self.center
-        if center is None:
-            return _transposed_times(matrix, x) if self.flipped else matrix.times(x)
-        if isinstance(matrix, Dense):
-            return _centred_times(matrix.values, center, x, self.flipped)
-        if self.flipped:
-            return matrix.transposed_times(x) - center[:, None] * x.sum(0)
-        return matrix.times(x) - dot(center, x)
+        matrix = self.matrix
+        if isinstance(matrix, Dense) and self.center is not None:
+            product, shift = (
+                _centred_times(matrix.values, self.center, x, self.flipped),
+                self.residue,
+            )
+        else:
+            product, shift = (
+                _transposed_times(matrix, x) if self.flipped else matrix.times(x),
+                self.shift,
+            )
+        if shift is None:
+            return product
+        return product - (shift[:, None] * x.sum(0) if self.flipped else dot(shift, x))
 
     def transposed_times(self, y: jax.Array) -> jax.Array:
         """self.T @ y, for a matrix y."""
         return self.T.times(y)
 
+    def gram_products(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Y.T @ Y, self.T @ Y and roughly the largest entry of Y = self @ x."""
+
+        def sums(view: View, fresh: jax.Array | None = None) -> Any:
+            Y = view.times(x) if fresh is None else view.times(x) * fresh[:, None]
+            return transposed_dot(Y, Y), view.transposed_times(Y), jnp.abs(Y).max()
+
+        def visit(rows: jax.Array, _: jax.Array, fresh: jax.Array | None) -> Any:
+            return None, sums(View(Dense(self._centred(rows)), None, self.unit), fresh)
+
+        values = self.matrix.values
+        cached = has_cache_blocks() and not is_sharded(values)
+        if self.flipped or not (isinstance(self.matrix, Dense) and cached):
+            return sums(self)
+        # Each block of rows serves both products while it is in the cache.
+        return sweep(
+            visit, values, block_length(len(values), self.shape[1], self.dtype, at_least=256)
+        )[1]
+
     def take(self, indices: jax.Array) -> jax.Array:
         """The rows at `indices` of a view that is not flipped."""
-        rows = self.matrix.take(indices)
-        return (rows if self.center is None else rows - self.center) / self.unit
+        return self._centred(self.matrix.take(indices)) / self.unit
 
     def sketched(self, sketch: Sketch | None) -> jax.Array:
         """sketch @ self. No sketch stands for the identity, where that is as small."""
         if sketch is None:
-            matrix = self.matrix
-            rows = matrix.values if isinstance(matrix, Dense) else matrix.todense()
-            rows = (rows if self.center is None else rows - self.center) / self.unit
+            rows = self._centred(self.matrix.todense()) / self.unit
             return rows.T if self.flipped else rows
         if isinstance(self.matrix, Dense) and self.center is not None:
-            return _centred_sketch(self.flipped, sketch, self.matrix, self.center) / self.unit
-        return _shifted_sketch(self.flipped, sketch, self.matrix, self.center) / self.unit
+            product = _centred_sketch(self.flipped, sketch, self.matrix, self.center)
+            return _less_shift(self.flipped, sketch, product, self.residue) / self.unit
+        view = self.prepared()
+        return _shifted_sketch(self.flipped, sketch, view.matrix, view.shift) / self.unit
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
@@ -108,11 +156,15 @@ def _centred_times_jvp(flipped: bool, primals: Any, tangents: Any) -> tuple[jax.
 def _shifted_sketch(flipped: bool, sketch: Sketch, matrix: Matrix, center: Any) -> jax.Array:
     """The sketch of the matrix, less that of the centre."""
     product = (matrix @ sketch.T).T if flipped else sketch @ matrix
-    if center is None:
+    return _less_shift(flipped, sketch, product, center)
+
+
+def _less_shift(flipped: bool, sketch: Sketch, product: jax.Array, shift: Any) -> jax.Array:
+    if shift is None:
         return product
     if flipped:
-        return product - (sketch @ center)[:, None]
-    return product - (sketch @ jnp.ones(matrix.shape[0], matrix.dtype))[:, None] * center
+        return product - (sketch @ shift)[:, None]
+    return product - (sketch @ jnp.ones(sketch.shape[1], product.dtype))[:, None] * shift
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -144,17 +196,29 @@ def _transposed_times(matrix: Matrix, y: jax.Array) -> jax.Array:
     return dot(jax.lax.optimization_barrier(y.T), matrix.values).T
 
 
-def column_means(matrix: Matrix) -> jax.Array:
-    """The mean row."""
+def about_the_mean(matrix: Matrix) -> View:
+    """The matrix less its mean row."""
     # As products: XLA's own sums down the columns of a wide matrix are ten times slower.
     count = matrix.shape[0]
     ones = jnp.ones((count, 1), matrix.dtype)
-    rough = _transposed_times(matrix, ones)[:, 0] / count
-    if not isinstance(matrix, Dense):
-        return rough
+    rough = jax.lax.stop_gradient(_rounded(_transposed_times(matrix, ones)[:, 0] / count))
     # The second sum repairs the rounding of the first, which matters under a large offset.
-    rough = jax.lax.stop_gradient(rough)
-    return rough + _centred_times(matrix.values, rough, ones, True)[:, 0] / count
+    if isinstance(matrix, Dense):
+        repair = _centred_times(matrix.values, rough, ones, True)[:, 0] / count
+    else:
+        centred = matrix.values - jnp.where(matrix.values != 0, rough[matrix.columns], 0)
+        absent = (count - matrix.nonzeros_by_column()).astype(rough.dtype)
+        repair = (matrix.with_values(centred).transposed_times(ones)[:, 0] - absent * rough) / count
+    repair = _rounded(repair)
+    center = rough + repair
+    residue = jax.lax.stop_gradient(repair - (center - rough))
+    return View(matrix, center, residue=residue).prepared()
+
+
+def _rounded(x: jax.Array) -> jax.Array:
+    """x less its last bit. That keeps XLA from fusing it, unrounded, into only some of its uses."""
+    info = jnp.finfo(x.dtype)
+    return jax.lax.reduce_precision(x, info.nexp, info.nmant - 1)
 
 
 def unit_near(size: jax.Array) -> jax.Array:

@@ -63,9 +63,9 @@ def svd(
 ) -> RightSVD:
     """The leading `rank` singular values and right vectors of rows that arrive in blocks.
 
-    Each pass is a power step on a basis of 4·rank + 10 columns. They go on until the Frobenius
-    error is estimated to be within 1 + `tol` (1.001) of the best. With at most 256 columns, the
-    first pass adds up AᵀA in float64, and that ends it unless s[rank − 1] < s[0]/10⁴.
+    Each pass is a block Lanczos step on 4·rank + 10 columns. They go on until each singular value
+    is estimated to be within the share `tol` (0.005), as in `svd`. With at most 256 columns, the
+    first pass adds up AᵀA in float64, and that ends it unless s[rank − 1] is under about s[0]/10⁴.
 
     Args:
       blocks: a re-iterable of dense or sparse blocks, or a function that returns a fresh iterator.

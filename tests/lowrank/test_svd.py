@@ -92,7 +92,7 @@ def test_centred_digits_with_signs_and_a_warm_start(key):
 
     flipped = jax.tree.map(lambda a: -a if a.ndim == 2 else a, cold)
     warm = sj.svd(key, A, RANK, center=True, tol=1e-12, init=flipped)
-    assert warm.passes == 2 < cold.passes
+    assert warm.passes == 3 < cold.passes
     assert_allclose(warm.Vt, -Vt, atol=1e-5)
 
 
@@ -247,6 +247,15 @@ for kind in (AxisType.Auto, AxisType.Explicit):
     moved = re.findall(r"= (.*) (?:all-[a-z-]*|collective-[a-z-]*)\\(", program.as_text())
     sides = [int(side) for side in re.findall(r"[\\[,](\\d+)", " ".join(moved))]
     assert sides and max(sides) < n // 4, moved
+
+    # In float32 each device splits its own long sums.
+    tall = (200 + np.random.default_rng(0).integers(0, 8, (400_004, 3))).astype(np.float32)
+    spread = jax.device_put(tall, rows)
+    program = jax.jit(lambda A: sj.svd(key, A, 2).s).lower(spread).compile()
+    exact = np.linalg.svd(tall.astype(float), compute_uv=False)[:2]
+    np.testing.assert_allclose(program(spread), exact, rtol=1e-4)
+    moved = re.findall(r"= (.*) (?:all-[a-z-]*|collective-[a-z-]*)\\(", program.as_text())
+    assert max(map(int, re.findall(r"[\\[,](\\d+)", " ".join(moved)))) < 100, moved
 """
 
 
