@@ -2,9 +2,9 @@
 
 import ctypes
 import dataclasses
-import functools
 import gc
 import re
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -17,7 +17,11 @@ HEADER = (
     "| case | sketchjax | compile | peak memory | error | peer | its time | its memory | its error "
     "| ratio | target |\n" + "|---" * 11 + "|"
 )
-_TIME_BUDGET = 1.5
+_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 9
+# In seconds.
+_TIME_BUDGET, _SLOW_PEER, _SHORT_TURN = 3.0, 10.0, 0.05
+# BLAS threads keep spinning for this long after a call, and would slow the next side.
+_BLAS_SPIN = 0.15
 
 
 @dataclasses.dataclass
@@ -45,10 +49,17 @@ class TimedElsewhere:
 
 @dataclasses.dataclass
 class Measurement:
-    seconds: float
+    """One side of a comparison. `times` are those of its warm calls."""
+
+    call: Callable[[], Any]
     first_call: float
-    megabytes: float | None
     error: float
+    megabytes: float | None = None
+    times: list[float] = dataclasses.field(default_factory=list)
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.times or [self.first_call])
 
 
 def _resident(field: str) -> float:
@@ -62,36 +73,49 @@ def _timed(call: Callable[[], Any]) -> tuple[float, Any]:
     return time.perf_counter() - start, answer
 
 
-def _timed_with_memory(call: Callable[[], Any]) -> tuple[float, float | None]:
-    """One call's time, and how far it raises the resident memory (on Linux, for CPU runs)."""
+def _peak_memory(call: Callable[[], Any]) -> float | None:
+    """How far one call raises the resident memory, in megabytes (on Linux, for CPU runs)."""
     if sys.platform != "linux" or jax.default_backend() != "cpu":
-        return _timed(call)[0], None
+        return None
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = _resident("VmRSS")
-    return _timed(call)[0], _resident("VmHWM") - before
+    _timed(call)
+    return _resident("VmHWM") - before
 
 
-@functools.lru_cache(maxsize=3)
-def measure(call: Callable[[], Any], error: Callable[[Any], float]) -> Measurement:
-    """The best of up to ten warm calls. A call that takes over ten seconds runs only once.
-
-    Rows that follow each other and share a peer share its measurement.
-    """
-    first_call, answer = _timed(call)
+def _first_call(call: Callable[[], Any], error: Callable[[Any], float]) -> Measurement:
+    seconds, answer = _timed(call)
     if isinstance(answer, TimedElsewhere):
-        return Measurement(answer.seconds, answer.seconds, None, float(error(answer.answer)))
-    score = float(error(answer))
-    del answer
-    if first_call > 10:
-        return Measurement(first_call, first_call, None, score)
-    # BLAS threads keep spinning for a moment after the check.
-    time.sleep(0.2)
-    seconds, megabytes = _timed_with_memory(call)
-    repeats = min(9, int(_TIME_BUDGET / seconds))
-    seconds = min([seconds] + [_timed(call)[0] for _ in range(repeats)])
-    return Measurement(seconds, first_call, megabytes, score)
+        seconds, answer = answer.seconds, answer.answer
+    return Measurement(call, seconds, float(error(answer)))
+
+
+def _turn(call: Callable[[], Any]) -> float:
+    """One side's time in one round. A short call is repeated, since its first run starts cold."""
+    time.sleep(_BLAS_SPIN)
+    seconds, answer = _timed(call)
+    if isinstance(answer, TimedElsewhere):
+        return answer.seconds
+    repeats = min(int(_SHORT_TURN / seconds), 25)
+    return statistics.median([seconds] + [_timed(call)[0] for _ in range(repeats)])
+
+
+def measure(comparison: Comparison) -> list[Measurement]:
+    """Ours and then each peer, in interleaved rounds. A very slow peer runs only once."""
+    calls = [comparison.ours, *comparison.peers.values()]
+    ours, *peers = sides = [_first_call(call, comparison.error) for call in calls]
+    timed = [ours, *(peer for peer in peers if peer.first_call < _SLOW_PEER)]
+    for side in timed:
+        side.megabytes = _peak_memory(side.call)
+    start = time.perf_counter()
+    for rounds in range(_MOST_ROUNDS):
+        if rounds >= _FEWEST_ROUNDS and time.perf_counter() - start > _TIME_BUDGET:
+            break
+        for side in timed:
+            side.times.append(_turn(side.call))
+    return sides
 
 
 def _duration(seconds: float) -> str:
@@ -104,9 +128,7 @@ def _memory(megabytes: float | None) -> str:
 
 def run(comparison: Comparison) -> bool:
     """Print a Markdown row for each peer. Returns whether our answer was accurate enough."""
-    ours = measure(comparison.ours, comparison.error)
-    if ours.seconds == ours.first_call:
-        ours.seconds, ours.megabytes = _timed_with_memory(comparison.ours)
+    ours, *peers = measure(comparison)
     accurate = ours.error <= comparison.tolerance
     left = [
         comparison.name,
@@ -115,8 +137,7 @@ def run(comparison: Comparison) -> bool:
         _memory(ours.megabytes),
         f"{ours.error:.0e}" + ("" if accurate else " INACCURATE"),
     ]
-    for name, call in comparison.peers.items():
-        peer = measure(call, comparison.error)
+    for name, peer in zip(comparison.peers, peers, strict=True):
         target = comparison.targets.get(name)
         right = [name, _duration(peer.seconds), _memory(peer.megabytes), f"{peer.error:.0e}"]
         right += [f"{peer.seconds / ours.seconds:.3g}×", f"{target:g}×" if target else ""]

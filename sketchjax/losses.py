@@ -38,6 +38,7 @@ class Traits(NamedTuple):
     check: Check | None = None
     counting: bool = False  # M = [r ≠ 0]
     kinked: bool = False  # none of those, and ψ jumps
+    subquadratic: bool = False  # smooth, and ψ(r)/r never grows with |r|
 
 
 class Loss:
@@ -95,7 +96,7 @@ class Loss:
         return self.psi(nonzero) / nonzero
 
     def traits(self) -> Traits | None:
-        """What the formula is known to be. With None, regression finds that from its values."""
+        """What the formula is known to be. With None, a fit finds that from its values."""
         return None
 
     def in_range(self) -> ArrayLike:
@@ -140,6 +141,11 @@ class Loss:
         with jax.ensure_compile_time_eval():
             if not np.all(self.in_range()):
                 raise ValueError(f"{self!r}: {rule}")
+
+
+def traits_of(loss: Loss) -> Traits:
+    """The traits that `loss` declares, or else those of any smooth loss."""
+    return loss.traits() or Traits()
 
 
 def _fields(loss: Loss) -> dict[str, Any]:
@@ -290,7 +296,7 @@ class _WithCutoff(_Symmetric):
         return (self.c > 0) & (self.c < math.inf)
 
     def traits(self) -> Traits:
-        return Traits()
+        return Traits(subquadratic=True)
 
     def _bounded(self, r: ArrayLike) -> jax.Array:
         """Past this bound ψ has reached its limit, and r times its weight could be ∞·0."""

@@ -94,9 +94,14 @@ def whiten(design: Design, weights: jax.Array | None, *, thorough: bool = False)
         finished = (state[0] == 1) | (found.kept.all() & jnp.isfinite(found.basis[-1, -1]))
         return jnp.int32(~finished), found
 
-    basis = jnp.zeros((width, width), design.dtype)
-    empty = Whitening(design.shift, design.gain, basis, jnp.zeros(width, bool), basis)
-    return lax.while_loop(lambda state: state[0] > 0, attempt, (jnp.int32(stride), empty))[1]
+    start = jnp.int32(stride), blank_whitening(design)
+    return lax.while_loop(lambda state: state[0] > 0, attempt, start)[1]
+
+
+def blank_whitening(design: Design) -> Whitening:
+    """One of the right shapes, to start a loop with."""
+    square = jnp.zeros((design.shape[1],) * 2, design.dtype)
+    return Whitening(design.shift, design.gain, square, jnp.zeros(len(square), bool), square)
 
 
 def _whiten_rows(

@@ -9,7 +9,7 @@ from jax import lax
 from sketchjax.boundary import public
 from sketchjax.inputs import Matrix, as_key, as_size
 from sketchjax.linalg.programs import jit_on_any_mesh
-from sketchjax.losses import L0, L1, Loss
+from sketchjax.losses import L1, Loss, traits_of
 from sketchjax.lowrank import arguments, column_search, descent, entry_setup
 from sketchjax.lowrank.entries import Entries
 from sketchjax.lowrank.entry_finish import objective, regressed
@@ -80,7 +80,7 @@ def select_columns(
 def _select_columns(
     key: jax.Array, matrix: Matrix, options: Options, rank: int, size: int
 ) -> Columns:
-    counting, (thin_key, key) = isinstance(options.loss, L0), jax.random.split(key)
+    counting, (thin_key, key) = traits_of(options.loss).counting, jax.random.split(key)
     problem, goal, code = entry_setup.prepared(Entries(matrix).T, options)
     columns, fixed_goal = lax.stop_gradient((problem.entries, goal))
     columns = column_search.thinned(thin_key, columns, fixed_goal, rank, counting)

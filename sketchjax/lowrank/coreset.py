@@ -9,7 +9,7 @@ from jax import lax
 from sketchjax.boundary import public
 from sketchjax.inputs import Matrix, as_key, as_size
 from sketchjax.linalg.programs import jit_on_any_mesh
-from sketchjax.losses import L1, Loss
+from sketchjax.losses import L1, Loss, traits_of
 from sketchjax.lowrank import arguments, point_setup
 from sketchjax.lowrank.failure import gated, nan_if_failed
 from sketchjax.lowrank.frobenius import default_sketch
@@ -92,7 +92,8 @@ def coreset_rows(key: jax.Array, rows: Points, goal: Goal, rank: int, size: int)
 def _drawn(key: jax.Array, rows: Points, goal: Goal, rank: int, size: int) -> jax.Array:
     sketch_key, first_key, second_key = jax.random.split(key, 3)
     AR = rows.view.T.sketched(default_sketch(sketch_key, 4 * rank, rows.view.shape[1], rank)).T
-    p = jnp.clip(getattr(goal.loss, "p", 1.0), 1, 2) if goal.homogeneous else 1.0
+    power = traits_of(goal.loss).power
+    p = 1.0 if power is None else jnp.clip(power, 1, 2)
     first = draw(first_key, max(rank, size * 2 // 7), _conditioned_norms(AR, p)).indices
     if len(first) == size:
         return first

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from sketchjax.inputs import Matrix, as_matrix
-from sketchjax.losses import L0, L1, Loss
+from sketchjax.losses import L1, Loss, traits_of
 from sketchjax.lowrank.entries import Block, Entries
 from sketchjax.lowrank.factors import Factorisation
 from sketchjax.lowrank.failure import gated, status_of
@@ -62,7 +62,7 @@ def prepared(entries: Entries, options: Options) -> tuple[Factorisation, Goal, j
     typical = spread_of(values, mass.astype(values.dtype), mean)
     typical = jnp.where((mass > 0).any(), typical, mean)
     unit = unit_near(typical)
-    if isinstance(options.loss, L0):
+    if traits_of(options.loss).counting:
         options = options._replace(loss=L1())
     typical = jnp.where(typical > 0, typical / unit, 1)
     goal = Goal.of(options, unit, typical, ROUNDING, _KINKED_TOL)

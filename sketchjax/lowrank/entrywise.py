@@ -11,7 +11,7 @@ from sketchjax.boundary import public
 from sketchjax.inputs import Matrix, as_key, check_entry_order, column_names
 from sketchjax.linalg.dense import dot, transposed_dot
 from sketchjax.linalg.programs import jit_on_any_mesh
-from sketchjax.losses import L0, L1, Loss, Lp
+from sketchjax.losses import L1, Loss, traits_of
 from sketchjax.lowrank import (
     arguments,
     column_search,
@@ -146,7 +146,7 @@ def robust_low_rank(
         options = Options.checked(loss, scale, tol, max_steps, matrix.dtype, throw)
         refine, start = as_flag(refine, "refine"), None
         if init is None:
-            method = _checked_method(method, loss, refine, matrix, rank)
+            method = _checked_method(method, options.loss, refine, matrix, rank)
         else:
             init = earlier_result(init, LowRank, "robust_low_rank")
             if method is not None or not refine:
@@ -170,14 +170,16 @@ def robust_low_rank(
 def _checked_method(method: Any, loss: Loss, refine: bool, matrix: Matrix, rank: int) -> str | None:
     if method is not None and not (isinstance(method, str) and method in _METHODS):
         raise ValueError(f"method must be None or one of {_METHODS}, got {method!r}")
-    p = 1.0 if isinstance(loss, L1) else None
-    if isinstance(loss, Lp):
-        p = 1.0 if is_traced(loss) else float(loss.p)
+    traits, p = traits_of(loss), None
+    if traits.power is not None:
+        p = 1.0 if is_traced(loss) else float(traits.power)
+    elif traits.check is not None and traits.check.width is None and loss.symmetric:
+        p = 1.0
     if method == "enumerate":
         if p is None or p >= 2:
             raise ValueError(f'method="enumerate" needs L1 or Lp with p < 2, got {loss!r}')
         enumeration.check_work(matrix.shape, rank)
-    if method is None and (isinstance(loss, L0) or not refine):
+    if method is None and (traits.counting or not refine):
         return "sketch" if p is not None and 1 <= p < 2 else "columns"
     return method
 
@@ -231,7 +233,7 @@ def _robust_low_rank(
     refine: bool,
 ) -> LowRank:
     # Blocks run along the long side, so that the sums over blocks stay small.
-    flip, counting = entries.shape[0] < entries.shape[1], isinstance(options.loss, L0)
+    flip, counting = entries.shape[0] < entries.shape[1], traits_of(options.loss).counting
     problem, goal, code = entry_setup.prepared(entries.T if flip else entries, options)
     fixed, fixed_goal = lax.stop_gradient((problem, goal))
     unit = problem.entries.unit

@@ -15,12 +15,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sketchjax import losses
 from sketchjax.linalg.selection import weighted_median
-from sketchjax.losses import Loss
+from sketchjax.losses import Loss, traits_of
 from sketchjax.lowrank import arguments
 from sketchjax.lowrank.failure import gated
 from sketchjax.options import as_loss, as_max_steps, as_scale
+from sketchjax.probing import with_traits
 from sketchjax.status import Status
 from sketchjax.tracing import pytree, static
 
@@ -28,8 +28,6 @@ _NORMAL_MEDIAN = 0.6744897501960817
 _MAX_STEPS = 2000
 _ROUNDING_ERRORS = 128
 _SETTLING_TOL = 1e-6
-_AT_MOST_QUADRATIC = (losses.L1, losses.L2, losses.Quantile, losses.Huber, losses.L1L2)
-_AT_MOST_QUADRATIC += (losses.Fair, losses.Tukey, losses.Cauchy)  # type: ignore[assignment]
 
 
 class Options(NamedTuple):
@@ -44,8 +42,9 @@ class Options(NamedTuple):
     def checked(
         cls, loss: Any, scale: Any, tol: Any, max_steps: Any, dtype: Any, throw: bool
     ) -> "Options":
+        loss = with_traits(as_loss(loss, dtype), dtype)
         return cls(
-            as_loss(loss, dtype),
+            loss,
             as_scale(scale, loss, dtype, throw),
             arguments.as_tol(tol, dtype, throw),
             as_max_steps(_MAX_STEPS if max_steps is None else max_steps),
@@ -92,7 +91,8 @@ class Goal:
         loss, scale, eps = options.loss, options.scale, jnp.finfo(typical.dtype).eps
         if loss.scale_free:
             # A smoothed quantile loss is stated in the data's own units.
-            scale = 1 if getattr(loss, "smooth", None) is not None else None
+            check = traits_of(loss).check
+            scale = None if check is None or check.width is None else 1
         tol = options.tol
         if tol is None:
             tol = 1e-4 if typical.dtype == jnp.float32 else 1e-7
@@ -123,7 +123,8 @@ class Goal:
 
     @property
     def may_be_steep(self) -> bool:
-        return type(self.loss) not in _AT_MOST_QUADRATIC
+        traits = traits_of(self.loss)
+        return not (traits.quadratic or traits.subquadratic) and traits.check is None
 
     @property
     def steep(self) -> Any:
@@ -162,11 +163,13 @@ class Goal:
 
     def curvature(self, r: jax.Array, level: jax.Array, weight: jax.Array) -> jax.Array:
         """The curvature of the quadratic that stands in for the loss during one step."""
-        if not self.may_be_steep and not isinstance(self.loss, losses.Quantile):
+        # Only the class can vouch for a loss whose parameters are traced.
+        symmetric = type(self.loss).symmetric is True
+        if symmetric and not self.may_be_steep:
             return weight
         u = self._argument(r, level)
         # An asymmetric loss may be steeper on the other side of zero.
-        other = weight if type(self.loss).symmetric is True else self.loss.weight(-u)
+        other = weight if symmetric else self.loss.weight(-u)
         return jnp.maximum(jnp.maximum(weight, other), self.loss.curvature(u))
 
     def cost(self, r: jax.Array, level: jax.Array) -> jax.Array:
@@ -202,9 +205,10 @@ class Goal:
 
 
 def _is_kinked(loss: Loss, scale: Any) -> Any:
-    if not loss.scale_free or scale is not None or isinstance(loss, losses.L2):
+    traits = traits_of(loss)
+    if not loss.scale_free or scale is not None or traits.quadratic:
         return False
-    if isinstance(loss, losses.L1 | losses.Quantile):
+    if traits.check is not None:
         return True
     return lax.stop_gradient(loss.weight(jnp.float32(1)) > 1.001 * loss.weight(jnp.float32(16)))
 

@@ -10,7 +10,7 @@ from jax import lax
 
 from sketchjax.inputs import Matrix
 from sketchjax.linalg.dense import Dense, dot
-from sketchjax.losses import L0
+from sketchjax.losses import traits_of
 from sketchjax.lowrank.failure import status_of
 from sketchjax.lowrank.goal import Goal, Options
 from sketchjax.lowrank.points import Points, safe_sqrt
@@ -23,9 +23,10 @@ from sketchjax.status import Status
 def checked_options(
     loss: Any, scale: Any, tol: Any, max_steps: Any, matrix: Matrix, throw: bool
 ) -> Options:
-    if isinstance(loss, L0):
+    options = Options.checked(loss, scale, tol, max_steps, matrix.dtype, throw)
+    if traits_of(options.loss).counting:
         raise ValueError("L0 counts entries; use robust_low_rank, or Tukey() for outlying rows")
-    return Options.checked(loss, scale, tol, max_steps, matrix.dtype, throw)
+    return options
 
 
 def screened(matrix: Matrix, options: Options) -> tuple[jax.Array, jax.Array]:

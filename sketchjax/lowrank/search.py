@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from sketchjax.linalg.dense import Dense, dot, transposed_dot
-from sketchjax.losses import Lp
+from sketchjax.losses import traits_of
 from sketchjax.lowrank import relaxation
 from sketchjax.lowrank.descent import descend
 from sketchjax.lowrank.frobenius import leading_triplets
@@ -46,7 +46,7 @@ def search(key: jax.Array, judges: Points, goal: Goal, rank: int, center: bool) 
     kept = min(max(draws // 16, 2), 24)
 
     subsets = _through_subsets(subset_key, points, weights, rank, center, draws)
-    if isinstance(goal.loss, Lp) and rank < points.shape[1]:
+    if traits_of(goal.loss).power is not None and rank < points.shape[1]:
         subsets = when(goal.steep, lambda _: _relaxed(rounding_key, rows, goal, subsets), subsets)
     subsets = jax.vmap(rows.retract)(subsets)
     best = lax.top_k(-_costs(rows, goal, subsets), kept)[1]
@@ -124,7 +124,8 @@ def _relaxed(key: jax.Array, rows: Points, goal: Goal, like: Flat) -> Flat:
     if like.offset is not None:
         mean = jnp.average(points, 0, rows.weights)
         points, offsets = points - mean, jnp.broadcast_to(mean, like.offset.shape)
-    X = relaxation.relaxed_optimum(points, rows.weights, rows.beyond, goal.loss.p, rank)  # type: ignore[arg-type, attr-defined]
+    p = traits_of(goal.loss).power
+    X = relaxation.relaxed_optimum(points, rows.weights, rows.beyond, p, rank)  # type: ignore[arg-type]
     return Flat(relaxation.rounded(key, X, rank, count), offsets)
 
 

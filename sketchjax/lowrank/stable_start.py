@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from sketchjax.linalg.dense import dot, transposed_dot
+from sketchjax.losses import traits_of
 from sketchjax.lowrank.entries import Entries
 from sketchjax.lowrank.entry_setup import Cost, cheapest
 from sketchjax.lowrank.factors import Factors
@@ -17,9 +18,8 @@ TRIALS = 32
 
 def stable_index(goal: Goal) -> jax.Array | float:
     """The p of the stable law that suits the loss: 1, the Cauchy law, unless it is a power."""
-    if not goal.homogeneous or not hasattr(goal.loss, "p"):
-        return 1.0
-    return jnp.clip(lax.stop_gradient(goal.loss.p), 0.5, 2)
+    p = traits_of(goal.loss).power
+    return 1.0 if p is None else jnp.clip(lax.stop_gradient(p), 0.5, 2)
 
 
 def sketched_factors(

@@ -13,7 +13,7 @@ from sketchjax.inputs import Matrix, as_key, column_names
 from sketchjax.linalg.dense import dot, transposed_dot
 from sketchjax.linalg.programs import jit_on_any_mesh
 from sketchjax.linalg.selection import weighted_median
-from sketchjax.losses import L1, Loss
+from sketchjax.losses import L1, Loss, traits_of
 from sketchjax.lowrank import arguments, descent, point_setup, search, stationary
 from sketchjax.lowrank.coreset import coreset_rows, default_size, moving_span
 from sketchjax.lowrank.failure import gated, nan_if_failed
@@ -173,7 +173,7 @@ def _robust_subspace(
     count = search.sample_size(rank, size)
 
     problem, span = rows, None
-    squares = (traits := options.loss.traits()) is not None and traits.quadratic
+    squares = traits_of(options.loss).quadratic
     if init is not None:
         basis, offset = (jnp.nan_to_num(a).astype(matrix.dtype) for a in lax.stop_gradient(init))
         moved = None if fixed.view.center is None else (offset - fixed.view.center) / unit

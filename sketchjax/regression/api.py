@@ -25,6 +25,7 @@ from sketchjax.losses import L2, Huber, Loss
 from sketchjax.options import as_flag, as_max_steps, as_number, earlier_result
 from sketchjax.padding import can_pad
 from sketchjax.precision import host_precision
+from sketchjax.probing import as_given
 from sketchjax.regression import one_pass
 from sketchjax.regression.arguments import (
     MAX_WIDE_SPARSE_ENTRIES,
@@ -36,13 +37,12 @@ from sketchjax.regression.arguments import (
 )
 from sketchjax.regression.exact import fit_exactly
 from sketchjax.regression.fit import Fit
-from sketchjax.regression.loss_forms import as_given
 from sketchjax.regression.search import Options
 from sketchjax.regression.sketch_choice import choose_sketch
 from sketchjax.regression.task import Estimate, Start, Task
 from sketchjax.sketches import Sketch
 from sketchjax.status import Status, report
-from sketchjax.tracing import is_eager, is_traced
+from sketchjax.tracing import is_eager
 
 _HUBER = Huber()
 
@@ -91,7 +91,8 @@ def regress(
         intercept: Whether to fit an intercept. The ridge leaves it alone.
         ridge: The penalty on ‖coef‖².
         scale: s. None estimates it: as median(|r|)/0.67449 for a convex loss, and as the S-scale
-            otherwise. L2, L1, Lp and Quantile have none.
+            otherwise. With more unknowns than half the rows, it leaves out the rows that a fit can
+            pass through. L2, L1, Lp and Quantile have none.
         sketch: A sketch with n columns, or a family such as `sj.SRHT` or `sj.sensitivity_sample`.
             None leaves the choice to the library, which may use no sketch at all.
         sketch_size: The rows of the sketch.
@@ -133,11 +134,13 @@ def regress(
             as_number(tol, "tol", dtype, throw),
             as_max_steps(max_steps),
             solver,
+            # An eager call compiles the rotation only if it turns out to be needed.
+            rotate="later" if _can_try_again(task) else "if small",
         )
         estimate = _solve(key, task, options, refine, sample_size)
-        if _needs_rotation(task, estimate):
+        if options.rotate == "later" and _has_uneven_rows(estimate):
             task = task.replace(matrix=Dense(task.matrix.todense()))
-            estimate = _solve(key, task, options.replace(rotate=True), refine, sample_size)
+            estimate = _solve(key, task, options.replace(rotate="now"), refine, sample_size)
         report(estimate.status, "regress", throw=throw, explain=lambda: describe_bad_values(task))
         ridge = np.zeros((), dtype) if task.ridge is None else task.ridge
         loss = as_given(task.loss)
@@ -157,15 +160,14 @@ def lstsq(key: chex.PRNGKey, A: Any, b: Any, **options: Any) -> Fit:
     return regress(key, A, b, L2(), **options)
 
 
-def _needs_rotation(task: Task, estimate: Estimate) -> bool:
-    """A program rotates only a small dense A. An eager call can afford to try again with a copy."""
-    if (
-        not is_eager()
-        or is_traced(estimate)
-        or int(Status.UNEVEN_ROWS) not in np.asarray(estimate.status)
-    ):
-        return False
-    return math.prod(task.matrix.shape) <= max(task.matrix.values.size, MAX_WIDE_SPARSE_ENTRIES)
+def _can_try_again(task: Task) -> bool:
+    """Whether the call can look at its result, and then fit a dense copy of A."""
+    fits = math.prod(task.matrix.shape) <= max(task.matrix.values.size, MAX_WIDE_SPARSE_ENTRIES)
+    return fits and is_eager()
+
+
+def _has_uneven_rows(estimate: Estimate) -> bool:
+    return bool((np.asarray(estimate.status) == int(Status.UNEVEN_ROWS)).any())
 
 
 def _as_start(init: Fit, task: Task) -> Start:

@@ -9,8 +9,8 @@ from jax.scipy.special import ndtri
 from jax.scipy.stats import norm
 
 from sketchjax.linalg.selection import signed_quantile
-from sketchjax.losses import Loss
-from sketchjax.regression.loss_forms import quantile_level, traits_of
+from sketchjax.losses import Loss, traits_of
+from sketchjax.regression.loss_forms import quantile_level
 from sketchjax.regression.problem import Problem, positive_or
 
 

@@ -14,10 +14,10 @@ from jax.scipy.stats import norm
 from sketchjax.linalg.dense import dot, transposed_dot
 from sketchjax.linalg.design import Design
 from sketchjax.linalg.whitening import Whitening, inverse_root, whiten
-from sketchjax.losses import Loss
+from sketchjax.losses import Loss, traits_of
 from sketchjax.regression.bandwidth import hall_sheather, needs_bandwidth
 from sketchjax.regression.gross_rows import tamed_weights
-from sketchjax.regression.loss_forms import is_linear_program, quantile_level, traits_of
+from sketchjax.regression.loss_forms import is_linear_program, quantile_level
 from sketchjax.regression.problem import Problem, positive_or
 from sketchjax.regression.task import Start, Task, coordinates_for, input_status, pose, row_count
 

@@ -9,7 +9,8 @@ from jax import lax
 from sketchjax.linalg.dense import dot
 from sketchjax.linalg.implicit import attach_derivative, known_value
 from sketchjax.linalg.whitening import in_basis, inverse_root, precise_gram
-from sketchjax.regression.loss_forms import is_linear_program, traits_of
+from sketchjax.losses import traits_of
+from sketchjax.regression.loss_forms import is_linear_program
 from sketchjax.regression.problem import Problem, positive_or
 from sketchjax.regression.scale import S_LOSS, ScaleRule
 from sketchjax.regression.search import Found, scale_rule

@@ -14,8 +14,8 @@ from jax import lax
 
 from sketchjax.linalg.dense import dot, row_sums, transposed_dot
 from sketchjax.linalg.whitening import inverse_root
+from sketchjax.losses import traits_of
 from sketchjax.regression.line_search import line_search
-from sketchjax.regression.loss_forms import traits_of
 from sketchjax.regression.optimality import LAST_STEP_GAIN, imbalance_of
 from sketchjax.regression.problem import Problem, positive_or
 from sketchjax.regression.rough_fit import Guess

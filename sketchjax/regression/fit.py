@@ -31,7 +31,7 @@ class Fit(HasStatus):
         coef: The (d,) coefficients, of least norm in scaled columns where A is collinear.
         intercept: The intercept, or 0 if none was fitted.
         scale: The scale s: given, estimated, 0 at an exact fit, or 1 for a loss without a scale.
-        objective: s²·Σ w·M(r/s) + (ridge/2)·‖coef‖²; with `refine=False`, that of the sketch.
+        objective: s²·Σ w·M(r/s) + (ridge/2)·‖coef‖², on all rows even with `refine=False`.
         rank: The rank of A, with the column of ones if there is an intercept.
         steps: The iterations of the last stage.
         status: A `Status`; `converged` says whether it is a success.

@@ -8,7 +8,7 @@ from jax import lax
 
 from sketchjax.linalg.dense import dot
 from sketchjax.linalg.dense_design import DenseDesign
-from sketchjax.regression.loss_forms import traits_of
+from sketchjax.losses import traits_of
 from sketchjax.regression.problem import Problem
 
 # A step is good enough once the slope has fallen to this share.

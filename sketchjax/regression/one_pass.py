@@ -9,8 +9,8 @@ from sketchjax.linalg.design import Design
 from sketchjax.linalg.implicit import known_value
 from sketchjax.linalg.typical import dominated
 from sketchjax.linalg.whitening import blur_of, standardise
+from sketchjax.losses import traits_of
 from sketchjax.regression.exact import fit_exactly
-from sketchjax.regression.loss_forms import traits_of
 from sketchjax.regression.reduction import sketch_rows
 from sketchjax.regression.search import Options
 from sketchjax.regression.sketch_choice import inflates_cost
@@ -112,7 +112,7 @@ def _fit_mixed_rows(
         x = design.from_coefficients(start.coef, start.intercept)
         options = options.replace(start=Start(x, jnp.zeros_like(start.intercept), start.scale))
     if task.estimates_scale:
-        first = fit_exactly(key, pilot, Options(start=start))
+        first = fit_exactly(key, pilot, Options(start=start, rotate=options.rotate))
         # Where most of the sample fits exactly, the limit s → 0 stands in as a tiny scale.
         reach = jnp.abs(design.from_coefficients(first.coef, first.intercept)).sum()
         tiny = jnp.finfo(gain.dtype).eps ** 0.75 * lax.stop_gradient(reach)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from sketchjax.linalg.dense import dot, row_sums
 from sketchjax.linalg.design import Design
-from sketchjax.linalg.typical import dominated, typical_indices
+from sketchjax.linalg.typical import typical_indices
 from sketchjax.linalg.whitening import Whitening, blur_of, data_rounding
 from sketchjax.regression.problem import Problem, positive_or
 from sketchjax.tracing import when
@@ -14,6 +14,8 @@ from sketchjax.tracing import when
 LAST_STEP_GAIN = 1e3
 # A direction is strained if rounding changes it by this share.
 _STRAINED = 1e-3
+# One row in so many must show a lost direction. A lone one may be a zero that rounding has blurred.
+_WITNESSES = 8
 
 
 def gross_error(eps: float) -> float:
@@ -42,31 +44,40 @@ def is_stationary(imbalance: jax.Array, white: Whitening) -> jax.Array:
     return (imbalance <= 1 + rounding / gross_error(float(jnp.finfo(imbalance.dtype).eps))).all()
 
 
-def hides_rank(design: Design, weights: jax.Array | None, white: Whitening) -> jax.Array:
+def hides_rank(
+    design: Design, weights: jax.Array | None, white: Whitening, strict: jax.Array | bool = False
+) -> jax.Array:
     """Whether a few rows are so large that a direction which the others determine is lost.
 
     The gradient along such a direction is tiny in scaled columns. But the direction does not cancel
-    on ordinary rows, as one of collinear columns would.
+    on ordinary rows, as one of collinear columns would. If `strict`, a direction is lost once half
+    of its digits are.
     """
-    (count, width), eps = design.matrix.shape, jnp.finfo(design.dtype).eps
-    strained = ~white.kept | (row_sums(white.basis.T**2) * eps**2 > _STRAINED**2)
+    (count, width), eps = design.matrix.shape, float(jnp.finfo(design.dtype).eps)
+    limit = jnp.where(strict, 1 / eps, (_STRAINED / eps) ** 2)
+    strained = ~white.kept | (row_sums(white.basis.T**2) > limit)
 
     def judge(_: jax.Array) -> jax.Array:
-        live = None if weights is None else (weights > 0).astype(design.dtype)
-        indices = typical_indices(count, live)
-        heft = 1 if weights is None else jnp.sqrt(weights[indices, None] / weights.mean())
+        mass = jnp.ones(count, design.dtype) if weights is None else weights
+        live = None if weights is None else jnp.sign(weights)
+        indices = jnp.arange(count) if design.is_small else typical_indices(count, live)
+        heft = jnp.sqrt(mass[indices, None] / mass.max())
         rows = design.replace(shift=white.shift, gain=white.gain).take(indices)[:, :width]
         blur = blur_of(jnp.abs(rows) + jnp.abs(white.shift * white.gain))
-        # Differences leave out the intercept.
-        smallest = jnp.argmin(jnp.abs(rows).sum(1))
-        rows, blur = rows - design.intercept * rows[smallest], blur + blur[smallest]
+        if design.intercept:
+            # Differences leave it out.
+            least = jnp.argmin(jnp.where(heft[:, 0] > 0, jnp.abs(rows).sum(1), jnp.inf))
+            rows, blur = rows - rows[least], blur + blur[least]
         directions = white.basis[:width] * strained
         directions /= positive_or(jnp.abs(directions).max(0), 1)
         # Small entries may be rounding errors, which would swamp those rows' tiny values.
         directions *= jnp.abs(directions) > eps**0.5
         allowed = dot(_STRAINED * jnp.abs(rows) + blur, jnp.abs(directions))
-        seen = (jnp.abs(dot(rows, directions)) > allowed).sum(0)
-        affected = (dominated(jnp.abs(rows) * heft)[:, None] & (directions != 0)).sum(0)
-        return ((seen > 2) & (affected > 1)).any()
+        sizes = jnp.abs(rows) * heft
+        tiny = ((sizes > 0) & (sizes < eps**0.25)).astype(rows.dtype)
+        seen = (jnp.abs(dot(rows, directions)) > allowed) & (
+            dot(tiny, jnp.sign(directions) ** 2) > 1
+        )
+        return (_WITNESSES * seen.sum(0) > (heft > 0).sum()).any()
 
     return when(strained.any(), judge, jnp.zeros((), bool))

@@ -10,8 +10,7 @@ from sketchjax.linalg.dense import Dense
 from sketchjax.linalg.design import Design
 from sketchjax.linalg.formed_design import formed
 from sketchjax.linalg.whitening import in_basis, raw_design
-from sketchjax.losses import Loss
-from sketchjax.regression.loss_forms import traits_of
+from sketchjax.losses import Loss, traits_of
 from sketchjax.regression.rounding import Rounding
 from sketchjax.tracing import pytree
 

@@ -6,6 +6,7 @@ and leaves a ridge as it is. It is Householder's factorisation with complete piv
 Reid), applied from the right.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,8 +15,8 @@ from jax import lax
 
 from sketchjax.linalg.dense import Dense, dot
 from sketchjax.linalg.implicit import known_value
-from sketchjax.linalg.typical import dominated
-from sketchjax.linalg.whitening import standardise
+from sketchjax.linalg.whitening import Whitening, blank_whitening, standardise
+from sketchjax.regression.optimality import hides_rank
 from sketchjax.regression.task import Estimate, Start, Task
 from sketchjax.tracing import when
 
@@ -54,34 +55,54 @@ def _turned(at: Any) -> jax.Array:
     return when(needed, lambda rows: dot(rows, lax.stop_gradient(turn)), rows)
 
 
-def rotation_for(task: Task, *, always: bool) -> Rotation:
-    """The identity, unless a few rows dominate two columns or a rotation is wanted `always`."""
-    task = lax.stop_gradient(task)
+def whiten_evenly(
+    task: Task, whiten: Callable[[Task], Whitening]
+) -> tuple[Rotation, Whitening, jax.Array]:
+    """Whiten a dense task. If its rows turn out uneven, rotate it and whiten again.
+
+    Also returns whether they still hide a direction.
+    """
+    A, width = task.matrix.todense(), task.matrix.shape[1]
+
+    def attempt(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        rotation, _, hidden, attempts = state
+        rotation = when(hidden, lambda _: _rotation(task), rotation)
+        turned = task.replace(matrix=Dense(rotation.rows))
+        white = whiten(turned)
+        return (
+            rotation,
+            white,
+            hides_rank(turned.design(), task.weights, white, attempts == 0),
+            attempts + 1,
+        )
+
+    none, no = jnp.zeros(width, A.dtype), jnp.zeros((), bool)
+    identity = Rotation(no, A, none, none + 1, jnp.eye(width, dtype=A.dtype))
+    start = identity, blank_whitening(task.design()), no, jnp.int32(0)
+    return lax.while_loop(
+        lambda state: (state[3] == 0) | (state[2] & (state[3] == 1)), attempt, start
+    )[:3]
+
+
+def _rotation(task: Task) -> Rotation:
     A, width = task.matrix.todense(), task.matrix.shape[1]
     heft = jnp.ones_like(A[:, :1])
     if task.weights is not None:
         heft = jnp.sqrt(task.weights / task.weights.max())[:, None]
-    sizes = jnp.where(heft > 0, jnp.abs(A) * heft, 0)
-    sizes /= sizes.max(0)
-    columns = dominated(sizes)
-    # The same rows must be small in all of them. Probabilities, say, are each small in other rows.
-    needed = always | ((columns.sum() > 1) & dominated(jnp.where(columns, sizes, 0).max(1)))
-
-    def rotate(identity: Rotation) -> Rotation:
-        design, _, varies = standardise(task.design(), task.weights)
-        centred = jnp.where(varies & jnp.isfinite(A), A - design.shift, 0)
+    design, _, varies = standardise(task.design(), task.weights)
+    centred = jnp.where(varies & jnp.isfinite(A), A - design.shift, 0)
+    unit = jnp.ones_like(design.shift)
+    if task.ridge is None:
         # In typical units, a reflection that a huge row sets leaves alone the other columns.
         counted = (centred != 0) & (heft > 0)
         logs = jnp.log(jnp.where(counted, jnp.abs(centred), 1))
         unit = jnp.exp(-logs.sum(0) / jnp.maximum(counted.sum(0), 1))
-        largest = jnp.abs(centred * counted).max(0)
-        unit = jnp.minimum(unit, jnp.finfo(A.dtype).max / (8 * width) / largest)
-        unit = unit if task.ridge is None else jnp.where(task.ridge > 0, 1, unit)
-        rows, turn = _triangularised(centred * unit, jnp.abs(design.shift * varies) * unit, heft)
-        return Rotation(needed, jnp.where(jnp.isfinite(A), rows, A), design.shift, unit, turn)
-
-    none = jnp.zeros(width, A.dtype)
-    return when(needed, rotate, Rotation(needed, A, none, none + 1, jnp.eye(width, dtype=A.dtype)))
+        unit = jnp.minimum(
+            unit, jnp.finfo(A.dtype).max / (8 * width) / jnp.abs(centred * counted).max(0)
+        )
+    rows, turn = _triangularised(centred * unit, jnp.abs(design.shift * varies) * unit, heft)
+    rows = jnp.where(jnp.isfinite(A), rows, A)
+    return Rotation(jnp.ones((), bool), rows, design.shift, unit, turn)
 
 
 def _triangularised(

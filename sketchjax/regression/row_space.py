@@ -75,11 +75,13 @@ def fit_wide(task: Task, start: Start | None, solve: Solve) -> Estimate:
         coef, intercept, scale = start
         start = Start(dot(coef / gain, span), intercept + dot(shift, coef), scale)
     dual, estimate_in = solve(square, start)
-    found, outside = estimate_in(square), jnp.zeros(width, rows.dtype)
+    found = estimate_in(square)
+    # The zeros come from the fit because vmap needs a value to be batched wherever its tangent is.
+    outside = jnp.zeros(width, rows.dtype) + 0 * found.status
     if task.ridge is not None:
         at = square, found, dual, rows, span, space
         # That move changes the fitted values only to second order.
-        moved = known_value(_fitted_outside, jnp.zeros_like(task.b), at)
+        moved = known_value(_fitted_outside, outside[:count], at)
         found = estimate_in(square.replace(b=square.b - moved))
         outside = known_value(_outside_span, outside, (square, found, *at[2:]))
     coef = gain * (dot(span, jnp.nan_to_num(found.coef)) + outside)

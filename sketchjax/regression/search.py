@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,22 +11,19 @@ import optax
 from sketchjax.linalg.dense import row_sums
 from sketchjax.linalg.dense_design import DenseDesign
 from sketchjax.linalg.formed_design import formed
-from sketchjax.linalg.whitening import whiten
+from sketchjax.linalg.whitening import Whitening, whiten
+from sketchjax.losses import traits_of
 from sketchjax.regression.continuation import raise_power, sharpen_kinks, with_power_up_to
 from sketchjax.regression.coordinates import Coordinates
 from sketchjax.regression.descent import Limits, Solution, descend
 from sketchjax.regression.first_order import optimise
 from sketchjax.regression.gross_rows import tamed_weights
-from sketchjax.regression.loss_forms import (
-    RoundedCheck,
-    is_linear_program,
-    quantile_level,
-    traits_of,
-)
+from sketchjax.regression.loss_forms import RoundedCheck, is_linear_program, quantile_level
 from sketchjax.regression.optimality import gross_error, hides_rank, is_stationary
 from sketchjax.regression.problem import Problem, positive_or
 from sketchjax.regression.quantile import band_size, solve_exactly
 from sketchjax.regression.reduction import sketched
+from sketchjax.regression.rotation import Rotation, whiten_evenly
 from sketchjax.regression.rough_fit import Guess, rough_fit
 from sketchjax.regression.s_search import s_start
 from sketchjax.regression.scale import (
@@ -67,8 +64,8 @@ class Options:
     tol: jax.Array | None = None
     max_steps: jax.Array | None = None
     solver: optax.GradientTransformation | None = static(default=None)
-    #: Whether to rotate the columns. None does so where a small A needs it.
-    rotate: bool | None = static(default=None)
+    #: When to rotate the columns, if the rows are uneven. "later" leaves it to a second call.
+    rotate: Literal["never", "later", "if small", "now"] = static(default="never")
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
@@ -94,6 +91,7 @@ class Found(NamedTuple):
     rank: jax.Array
     steps: jax.Array
     status: jax.Array
+    rotation: Rotation | None  # the columns are those that it gives
     residual: jax.Array | None = None  # kept where a pass over A is costly
     s_estimate: jax.Array | None = None  # the x that sets an MM-estimate's scale
     dual: jax.Array | None = None  # of a linear program
@@ -109,11 +107,14 @@ def search(key: jax.Array, task: Task, options: Options) -> Found:
         status = jnp.where(options.tol >= 0, status, int(Status.BAD_PARAMETER))
     valid = status == int(Status.CONVERGED)
     quadratic = traits_of(task.loss).quadratic
-    # Sixteen digits take more passes than an exact Gram matrix costs. Seven do not.
-    thorough = quadratic and task.b.dtype == jnp.float64
     tamed = tamed_weights(task)
+    rotation, white, hidden = _whitened(task, tamed, options)
+    if rotation is not None:
+        task, options = (
+            rotation.of_task(task),
+            options.replace(start=rotation.of_start(options.start)),
+        )
     raw = formed(task.design().precentred())
-    white = whiten(raw, tamed, thorough=thorough)
     b = task.b if raw.live is None else jnp.where(raw.live, task.b, 0)
     shares = 1 / task.total if task.weights is None else task.weights / task.total
     spread = positive_or((jnp.abs(b) * shares).sum(), 1)
@@ -156,18 +157,35 @@ def search(key: jax.Array, task: Task, options: Options) -> Found:
     outcome = jnp.where(exact, jnp.int32(Status.EXACT_FIT), jnp.int32(Status.CONVERGED))
     optimal = solution.converged & is_stationary(solution.imbalance, white)
     outcome = jnp.where(optimal, outcome, int(Status.MAX_STEPS))
-    if task.loss.convex and task.matrix.shape[1] > 1:
-        outcome = jnp.where(
-            hides_rank(task.design(), task.weights, white), int(Status.UNEVEN_ROWS), outcome
-        )
     finite = jnp.isfinite(row_sums(solution.x)) & ~jnp.isnan(cost)
-    status = jnp.where(valid, jnp.where(finite, outcome, int(Status.NONFINITE)), status)
+    outcome = jnp.where(finite, outcome, int(Status.NONFINITE))
+    status = jnp.where(valid, jnp.where(hidden, int(Status.UNEVEN_ROWS), outcome), status)
     if design.blocks > 1 and task.weights is None:
         extras["residual"] = solution.residual
     return Found(
         white.shift, frame, spread, solution.x, solution.scale, exact, cost, rank,
-        solution.steps, status, **extras,
+        solution.steps, status, rotation, **extras,
     )  # fmt: skip
+
+
+def _whitened(
+    task: Task, weights: jax.Array | None, options: Options
+) -> tuple[Rotation | None, Whitening, jax.Array]:
+    """Any rotation, the whitening after it, and whether uneven rows hide a direction."""
+    # Sixteen digits take more passes than an exact Gram matrix costs. Seven do not.
+    thorough = traits_of(task.loss).quadratic and task.b.dtype == jnp.float64
+
+    def whitening(task: Task) -> Whitening:
+        return whiten(formed(task.design().precentred()), weights, thorough=thorough)
+
+    if not task.loss.convex or task.matrix.shape[1] < 2:
+        # Such a loss rejects huge rows.
+        return None, whitening(task), jnp.zeros((), bool)
+    wanted = options.rotate == "now" or (options.rotate == "if small" and task.design().is_small)
+    if wanted and task.has_one_ridge:
+        return whiten_evenly(task, whitening)
+    white = whitening(task)
+    return None, white, hides_rank(task.design(), weights, white, options.rotate == "later")
 
 
 def _convex_rule(task: Task, spread: jax.Array) -> ScaleRule:

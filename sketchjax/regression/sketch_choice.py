@@ -10,8 +10,8 @@ import numpy as np
 
 from sketchjax import sketches
 from sketchjax.inputs import Matrix, as_size
-from sketchjax.losses import Loss
-from sketchjax.regression.loss_forms import is_linear_program, traits_of
+from sketchjax.losses import Loss, traits_of
+from sketchjax.regression.loss_forms import is_linear_program
 from sketchjax.regression.task import Task
 from sketchjax.sketches import (
     MSketch,

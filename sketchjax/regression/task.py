@@ -12,9 +12,9 @@ from sketchjax.inputs import Matrix
 from sketchjax.linalg.batching import over_targets
 from sketchjax.linalg.design import Design
 from sketchjax.linalg.whitening import Whitening, raw_design
-from sketchjax.losses import Loss, Quantile
+from sketchjax.losses import Loss, Quantile, traits_of
 from sketchjax.regression.coordinates import Coordinates, coordinates
-from sketchjax.regression.loss_forms import RoundedKinks, RoundedPower, kink_width, traits_of
+from sketchjax.regression.loss_forms import RoundedKinks, RoundedPower, kink_width
 from sketchjax.regression.problem import Problem
 from sketchjax.regression.rounding import Rounding
 from sketchjax.status import Status
@@ -44,6 +44,11 @@ class Task:
     @property
     def estimates_scale(self) -> bool:
         return self.scale is None and not self.loss.scale_free
+
+    @property
+    def has_one_ridge(self) -> bool:
+        """Whether a rotation of the columns leaves the penalty as it is."""
+        return self.ridge is None or self.ridge.ndim == 0
 
     @property
     def total(self) -> jax.Array:

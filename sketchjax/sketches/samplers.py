@@ -11,7 +11,7 @@ from sketchjax.inputs import Matrix, as_key, as_size, check_row_order, numeric
 from sketchjax.linalg.dense import Dense, dot, transposed_dot
 from sketchjax.linalg.programs import jit_on_any_mesh
 from sketchjax.linalg.transfer import on_device
-from sketchjax.losses import Loss, Traits
+from sketchjax.losses import Loss, traits_of
 from sketchjax.options import as_flag, as_loss
 from sketchjax.sketches.leverage import (
     PROBES,
@@ -89,7 +89,7 @@ def sensitivity_sample(
             if throw and is_eager() and not _usable(weights):
                 raise ValueError("weights must be finite and not negative, and not all zero")
         data = matrix, on_device(b, matrix.dtype), weights
-        quadratic = (loss.traits() or Traits()).quadratic
+        quadratic = traits_of(loss).quadratic
         options = not quadratic, as_flag(intercept, "intercept")
         sample = _sensitivity_sample(as_key(key), as_size(m, "m"), *data, *options)
         return finish(sample, "A, b or weights")

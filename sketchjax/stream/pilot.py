@@ -126,8 +126,8 @@ def first_pass(rng: np.random.Generator, source: Source, intercept: bool, size: 
     rows = reservoir.sample()
     shares = 1 / np.where(total > 0, total, 1)
     # The rank is judged in the data's own precision, as in memory, unless huge rows hide it there.
-    for dtype in dict.fromkeys(map(np.dtype, (source.dtype, DOUBLE))):
-        white, matrix, mix, weights = whitened(rows, dtype)
+    for single in dict.fromkeys([source.dtype != DOUBLE, False]):
+        white, matrix, mix, weights = whitened(rows, source.dtype if single else DOUBLE)
         uneven = bool(_hides_rank(matrix, weights, white, intercept))
         if not uneven:
             break

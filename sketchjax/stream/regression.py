@@ -11,8 +11,8 @@ from sketchjax.boundary import public
 from sketchjax.inputs import as_key
 from sketchjax.losses import Huber, Loss
 from sketchjax.options import as_flag, as_max_steps, as_number, earlier_result, in_range
+from sketchjax.probing import as_given
 from sketchjax.regression.fit import Fit
-from sketchjax.regression.loss_forms import as_given
 from sketchjax.regression.task import Estimate
 from sketchjax.status import Status, report
 from sketchjax.stream.arguments import as_in_memory, check_layout, make_model

@@ -7,8 +7,9 @@ import jax
 import numpy as np
 import scipy.sparse
 
+from sketchjax.losses import traits_of
 from sketchjax.regression.fit import Fit
-from sketchjax.regression.loss_forms import is_linear_program, traits_of
+from sketchjax.regression.loss_forms import is_linear_program
 from sketchjax.regression.task import Estimate, Task
 from sketchjax.status import Status
 from sketchjax.stream.arguments import standardised

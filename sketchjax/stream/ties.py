@@ -11,8 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sketchjax.losses import Quantile
-from sketchjax.regression.loss_forms import traits_of
+from sketchjax.losses import Quantile, traits_of
 from sketchjax.regression.task import Task
 from sketchjax.stream.equations import Focus, Point, focus_on, residuals, tied_rows
 from sketchjax.stream.pilot import Frame

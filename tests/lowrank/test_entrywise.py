@@ -197,3 +197,17 @@ def test_bad_input_and_limits(key, rng):
     with pytest.warns(sj.ConvergenceWarning):
         fit = sj.robust_low_rank(key, A, RANK, max_steps=2)
     assert repr(fit).startswith("LowRank(700 × 120, rank=10, objective=")
+
+
+@pytest.mark.parametrize("parent", [L0, L2])
+def test_a_subclass_is_fitted_by_its_own_formula(key, rng, parent):
+    class Absolute(parent):
+        convex = True
+
+        def __call__(self, r):
+            return jnp.abs(r)
+
+    A, clean = corrupted(rng, 60, 40, 2)
+    fit = sj.robust_low_rank(key, A, 2, Absolute())
+    assert fit.status == sj.Status.CONVERGED and relative_error(fit, clean) < 1e-6
+    assert_allclose(fit.objective, np.abs(A - clean).sum(), rtol=1e-6)

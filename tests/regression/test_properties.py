@@ -177,7 +177,7 @@ def test_gradients_under_a_ridge_reach_rows_of_weight_zero(dtype, shape, interce
 @every_dtype
 def test_probabilities_that_sum_to_one_are_collinear_and_not_uneven(dtype):
     rng, A, b = normal_problems("tall", 8)
-    logits = dtype(25 * np.eye(4)[rng.choice(4, b.shape, p=[0.55, 0.15, 0.15, 0.15])] + A)
+    logits = dtype(25 * np.eye(4)[rng.choice(4, b.shape, p=[0.85, 0.05, 0.05, 0.05])] + A)
     logits[:, :4] = 25 * np.eye(4)
     A = np.exp(logits) / np.exp(logits).sum(2, keepdims=True)
     fits, found, exact = solved(dtype, True, A, b, reference=A.round())
