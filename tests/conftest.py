@@ -1,5 +1,6 @@
 import gc
 import os
+import tempfile
 
 import jax
 import pytest
@@ -9,8 +10,26 @@ from hypothesis import settings
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_enable_x64", True)
 
+# Recording every operation's Python stack takes a tenth of the time to compile.
+jax.config.update("jax_traceback_in_locations_limit", 1)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Modules and workers share what they compile, in a cache that lasts for one run."""
+    if not hasattr(config, "workerinput"):
+        cache = tempfile.TemporaryDirectory()
+        config.add_cleanup(cache.cleanup)
+        os.environ["SKETCHJAX_TEST_CACHE"] = cache.name
+    jax.config.update("jax_compilation_cache_dir", os.environ["SKETCHJAX_TEST_CACHE"])
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+def pytest_collection_finish():
+    """Python's collector would otherwise scan the imported libraries again and again."""
+    gc.freeze()
 
 
 @pytest.fixture

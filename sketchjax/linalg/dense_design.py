@@ -103,13 +103,16 @@ class DenseDesign(Design):
         self, weights: jax.Array | None, blur: jax.Array, stride: Any = 1
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         def work(z: Block, weights: jax.Array | None) -> tuple[jax.Array, ...]:
+            sizes = jnp.abs(z.columns)
+            if weights is not None:
+                sizes = jnp.where(weights[:, None] > 0, sizes, 0)
             weights = z.ones if weights is None else z.ones * weights
-            roots, sizes = jnp.sqrt(weights), jnp.abs(z.columns)
-            parts = (sizes, jnp.maximum(sizes - blur, 0))
-            return weights.sum(), roots.sum(), *((roots[:, None] * part).sum(0) for part in parts)
+            roots, varies = jnp.sqrt(weights), ~(sizes.max(0) <= blur)
+            sums = (roots[:, None] * sizes).sum(0)
+            return weights.sum(), roots.sum(), sums, varies.astype(self.dtype)
 
-        total, roots, sizes, excess = self._sum(work, weights, stride)
-        return total, sizes / roots, excess != 0
+        total, roots, sizes, varies = self._sum(work, weights, stride)
+        return total, sizes / roots, varies > 0
 
     def column_squares(self, weights: jax.Array) -> jax.Array:
         return self._sum(lambda z, w: z._replace(columns=z.columns**2).combine(w, False), weights)

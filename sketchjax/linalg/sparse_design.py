@@ -59,7 +59,8 @@ class SparseDesign(Design):
     def gram_cost(self) -> float:
         count, width = self.shape
         stored = self.matrix.values.size
-        return 2 + stored / count / 2 + width**3 / (100 * (stored + count))
+        # Entries beyond a full row's are padding, which pairs with nothing.
+        return 2 + min(stored / count, width) / 2 + width**3 / (100 * (stored + count))
 
     @property
     def cancelled(self) -> jax.Array | None:

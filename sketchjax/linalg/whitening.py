@@ -120,8 +120,8 @@ def _whiten_rows(
     varies = jnp.pad(varies, (0, extra), constant_values=True)
     unit = lax.rsqrt(jnp.where(varies & (variance != 0), variance, 1))
     gram, means = gram * unit * unit[:, None], means * unit
-    design = design.replace(gain=design.gain * unit[: len(design.gain)])
-    rounding = jnp.pad(data_rounding(design.shift, design.gain), (0, extra))
+    gain = design.gain * unit[: len(design.gain)]
+    rounding = jnp.pad(data_rounding(design.shift, gain), (0, extra))
 
     basis = inverse_factor(gram)
     trusted = dot(300 * eps + 10 * rounding**2, row_sums(basis**2)) < 1
@@ -134,7 +134,8 @@ def _whiten_rows(
         values, vectors = jnp.linalg.eigh(transposed_dot(centring, dot(gram, centring)))
         roots = jnp.sqrt(jnp.maximum(values, RANK_ROUNDINGS * eps * jnp.maximum(values[-1], 1)))
         first = dot(centring, vectors / roots)
-        values, turn = jnp.linalg.eigh(design.gram(weights, first, stride) / total)
+        second = design.replace(gain=gain).gram(weights, first, stride)
+        values, turn = jnp.linalg.eigh(second / total)
         factor = dot((turn * jnp.sqrt(jnp.maximum(values, 0))).T, (vectors * roots).T)
         _, singular, rows = jnp.linalg.svd(jnp.nan_to_num(factor) * varies)
         noise = jnp.linalg.norm(rows * rounding, axis=1)
@@ -145,7 +146,7 @@ def _whiten_rows(
 
     needed = ~trusted & jnp.isfinite(row_sums(row_sums(gram)))
     whole = basis, jnp.ones(len(gram), bool), transposed_dot(basis, gram)
-    return Whitening(design.shift, design.gain, *when(needed, reveal_rank, whole))
+    return Whitening(design.shift, gain, *when(needed, reveal_rank, whole))
 
 
 def _diagonal(square: jax.Array) -> jax.Array:

@@ -88,7 +88,7 @@ def _step(problem: Problem, basis: jax.Array, walk: _Walk, width: jax.Array) -> 
     ahead = ~vertex.active & (problem.weigh(side * change) > 0)
     distances = jnp.where(ahead, jnp.maximum(residual / change, 0), jnp.inf)
     row = jnp.argmin(distances)
-    length, met = distances[row], jnp.ones((), bool)
+    length, met = distances.min(), jnp.ones((), bool)
     if (stiffness := problem.stiffness(width)) is not None:
         bottom = width * slope / dot(heading, dot(in_basis(stiffness, basis), heading))
         length, met = jnp.minimum(length, bottom), length < bottom
@@ -99,6 +99,6 @@ def _step(problem: Problem, basis: jax.Array, walk: _Walk, width: jax.Array) -> 
     normal = dot(dot(problem.design.take(row[None])[0], basis), free)
     free -= jnp.where(met, jnp.outer(normal, normal) / dot(normal, normal), 0)
     x = jnp.where(moves, vertex.x + length * dot(basis, heading), vertex.x)
-    vertex = vertex._replace(x=x, active=vertex.active.at[row].max(met))
+    vertex = vertex._replace(x=x, active=vertex.active | (met & (jnp.arange(len(change)) == row)))
     residual = jnp.where(moves, residual - length * change, residual)
     return _Walk(vertex, residual, free, met & (jnp.trace(free) > 0.5))

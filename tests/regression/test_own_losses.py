@@ -95,7 +95,7 @@ def test_kinks_away_from_zero_reach_the_linear_program(dtype, atol):
     gradient, fit = jax.grad(first, has_aux=True)(B.astype(dtype))
     assert fit.converged
     np.testing.assert_allclose(parameters(fit), best, atol=atol)
-    np.testing.assert_allclose(gradient @ A, [1, 0, 0], atol=1e-3)
+    np.testing.assert_allclose(np.asarray(gradient) @ A, [1, 0, 0], atol=1e-3)
 
 
 def test_a_kink_in_a_curved_loss_has_its_derivatives():
