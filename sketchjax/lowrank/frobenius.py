@@ -13,7 +13,7 @@ from sketchjax.linalg.dense import Dense, dot, transposed_dot
 from sketchjax.linalg.triangular import by_elimination
 from sketchjax.lowrank import lanczos
 from sketchjax.lowrank.failure import gated
-from sketchjax.lowrank.tall import graded_svd, orthonormal, orthonormal_by_gram
+from sketchjax.lowrank.tall import graded_svd, gram_of, orthonormal, orthonormal_by_gram
 from sketchjax.lowrank.triplets import Triplets, small_svd, with_derivatives
 from sketchjax.lowrank.view import View, unit_near
 from sketchjax.sketches import Sketch, SparseSign
@@ -55,7 +55,7 @@ def _svd_by_gram(Y: jax.Array, rank: int) -> Triplets:
     Scaled to a unit diagonal, their Gram matrix loses no accuracy on small singular values.
     """
     Y = lax.stop_gradient(Y)
-    gram, eps = transposed_dot(Y, Y), float(jnp.finfo(Y.dtype).eps)
+    gram, eps = gram_of(Y), float(jnp.finfo(Y.dtype).eps)
     lengths = jnp.sqrt(jnp.diagonal(gram))
     inverse = jnp.where(lengths > eps * lengths.max(), 1 / lengths, 0)
     # A column that nearly depends on the ones before it holds only rounding errors.

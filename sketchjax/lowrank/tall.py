@@ -8,13 +8,24 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sketchjax.linalg.blocking import avoids_tall_lapack
+from sketchjax.linalg.blocking import avoids_tall_lapack, block_length, is_sharded
 from sketchjax.linalg.dense import dot, transposed_dot
+from sketchjax.linalg.sweep import sweep
 from sketchjax.linalg.triangular import by_elimination
 from sketchjax.sketches.noise import gaussian
 from sketchjax.tracing import when
 
 _MAX_ROUNDS = 8
+
+
+def gram_of(Y: jax.Array) -> jax.Array:
+    """Y.T @ Y. On a CPU, a block at a time is twice as fast once Y outgrows the cache."""
+
+    def visit(rows: jax.Array, _: jax.Array, fresh: jax.Array | None) -> tuple[None, jax.Array]:
+        rows = rows if fresh is None else rows * fresh[:, None]
+        return None, transposed_dot(rows, rows)
+
+    return sweep(visit, Y, len(Y) if is_sharded(Y) else block_length(*Y.shape, Y.dtype))[1]
 
 
 def orthonormal(columns: jax.Array) -> jax.Array:

@@ -10,9 +10,10 @@ import numpy as np
 
 from sketchjax.inputs import Matrix
 from sketchjax.linalg.blocking import block_length, has_cache_blocks, is_sharded
-from sketchjax.linalg.dense import Dense, dot, transposed_dot
+from sketchjax.linalg.dense import Dense, dot
 from sketchjax.linalg.indexing import rows_at
 from sketchjax.linalg.sweep import sweep
+from sketchjax.lowrank.tall import gram_of
 from sketchjax.sketches import Sketch
 from sketchjax.sketches.hashed import Hashed, sketch_of_blocks
 from sketchjax.tracing import pytree, standard_promotion, static
@@ -98,7 +99,7 @@ class View:
 
         def sums(view: View, fresh: jax.Array | None = None) -> Any:
             Y = view.times(x) if fresh is None else view.times(x) * fresh[:, None]
-            return transposed_dot(Y, Y), view.transposed_times(Y), jnp.abs(Y).max()
+            return gram_of(Y), view.transposed_times(Y), jnp.maximum(Y.max(), -Y.min())
 
         def visit(rows: jax.Array, _: jax.Array, fresh: jax.Array | None) -> Any:
             return None, sums(View(Dense(self._centred(rows)), None, self.unit), fresh)
