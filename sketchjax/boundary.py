@@ -10,9 +10,9 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import numpy as np
 
+from sketchjax.internals import is_eager
 from sketchjax.linalg.programs import make_room
 from sketchjax.linalg.transfer import LARGE_BYTES, private_copy
-from sketchjax.tracing import is_eager
 
 P = ParamSpec("P")
 T = TypeVar("T")

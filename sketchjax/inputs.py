@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sketchjax.internals import is_traced
 from sketchjax.linalg.dense import Dense
 from sketchjax.linalg.sparse import Sparse
 from sketchjax.linalg.sparse_input import as_sparse, is_sparse
 from sketchjax.linalg.transfer import on_device
-from sketchjax.tracing import is_traced
 
 Matrix = Dense | Sparse
 

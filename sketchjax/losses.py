@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from sketchjax.tracing import is_traced
+from sketchjax.internals import is_traced
+from sketchjax.tracing import attributes_of, register_attributes
 
 __all__ = ["L0", "L1", "L1L2", "L2", "Cauchy", "Fair", "Huber", "Loss", "Lp", "Quantile", "Tukey"]
 
@@ -18,8 +19,6 @@ __all__ = ["L0", "L1", "L1L2", "L2", "Cauchy", "Fair", "Huber", "Loss", "Lp", "Q
 _FAR = 1e18
 # What a subclass loses when it overrides the formula, unless it states them again.
 _OF_THE_FORMULA = ("psi", "curvature", "weight", "traits", "symmetric", "scale_free")
-# The attribute in which a loss that JAX has rebuilt keeps the names of its static fields.
-_STATIC_NAMES = "_static_names"
 
 
 class Check(NamedTuple):
@@ -67,15 +66,7 @@ class Loss:
             for name in set(_OF_THE_FORMULA) - set(vars(cls)):
                 if cls.__module__ != __name__ and getattr(cls, name) is not vars(Loss)[name]:
                     setattr(cls, name, vars(Loss)[name])
-        jax.tree_util.register_pytree_with_keys(cls, _flatten, cls._unflatten, _flatten_unkeyed)
-
-    @classmethod
-    def _unflatten(cls, structure: Any, leaves: Any) -> "Loss":
-        names, fixed = structure
-        loss = object.__new__(cls)
-        vars(loss).update(zip(names, leaves, strict=True), **dict(fixed))
-        vars(loss)[_STATIC_NAMES] = tuple(name for name, _ in fixed)
-        return loss
+        register_attributes(cls, _is_structure)
 
     def __call__(self, r: ArrayLike) -> jax.Array:
         """M(r)."""
@@ -127,13 +118,13 @@ class Loss:
         )
 
     def __repr__(self) -> str:
-        fields = ", ".join(f"{k}={v}" for k, v in _fields(self).items() if v is not None)
+        fields = ", ".join(f"{k}={v}" for k, v in attributes_of(self).items() if v is not None)
         return f"{type(self).__name__}({fields})"
 
     def _require(self, rule: str) -> None:
         if is_traced(self):
             return
-        for name, value in _fields(self).items():
+        for name, value in attributes_of(self).items():
             if not isinstance(value, numbers.Real | np.ndarray | jax.Array | None):
                 raise TypeError(
                     f"{self!r}: {name} must be a number; for several, vmap over an array"
@@ -146,24 +137,6 @@ class Loss:
 def traits_of(loss: Loss) -> Traits:
     """The traits that `loss` declares, or else those of any smooth loss."""
     return loss.traits() or Traits()
-
-
-def _fields(loss: Loss) -> dict[str, Any]:
-    return {name: value for name, value in vars(loss).items() if name != _STATIC_NAMES}
-
-
-def _flatten_unkeyed(loss: Loss) -> tuple[list[Any], Any]:
-    fields, static = sorted(_fields(loss).items()), vars(loss).get(_STATIC_NAMES)
-    # A tree map may put anything in a leaf's place, and that must leave the structure as it is.
-    fixed = {k: v for k, v in fields if (_is_structure(v) if static is None else k in static)}
-    names = tuple(k for k, _ in fields if k not in fixed)
-    return [vars(loss)[k] for k in names], (names, tuple(fixed.items()))
-
-
-def _flatten(loss: Loss) -> tuple[list[Any], Any]:
-    leaves, structure = _flatten_unkeyed(loss)
-    keys = map(jax.tree_util.GetAttrKey, structure[0])
-    return list(zip(keys, leaves, strict=True)), structure
 
 
 def _is_structure(value: Any) -> bool:

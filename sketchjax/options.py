@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from sketchjax.inputs import numeric
+from sketchjax.internals import is_eager, is_traced
 from sketchjax.linalg.transfer import for_jit
 from sketchjax.losses import Loss
-from sketchjax.tracing import is_eager, is_traced
 
 T = TypeVar("T")
 

@@ -12,12 +12,12 @@ import numpy as np
 from jax.experimental.sparse import BCOO, BCSR
 
 from sketchjax.inputs import Matrix, as_matrix
+from sketchjax.internals import is_eager, is_traced
 from sketchjax.linalg.blocking import reads_host_memory
 from sketchjax.linalg.dense import Dense
 from sketchjax.linalg.sparse import Sparse
 from sketchjax.linalg.sparse_input import as_scipy, densified, is_sparse
 from sketchjax.linalg.transfer import LARGE_BYTES, aligned_empty
-from sketchjax.tracing import is_eager, is_traced
 
 # Beyond these sizes a fit is long enough for a tenth more rows, and a copy, to be felt.
 _MOST_ENTRIES = 1 << 20

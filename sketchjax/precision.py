@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from sketchjax.tracing import is_eager
+from sketchjax.internals import is_eager
 
 
 @contextlib.contextmanager

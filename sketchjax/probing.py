@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from sketchjax.internals import is_traced
 from sketchjax.losses import Check, Loss, Traits
-from sketchjax.tracing import is_traced
 
 # Steps of 3% from 1e-5 to 1e5, on both sides of zero.
 _GRID = np.geomspace(1e-5, 1e5, 800)

@@ -1,12 +1,22 @@
-"""How a solve ended, and how that reaches the caller."""
+"""How a solve ended, and how that reaches the caller.
+
+Inside a program a problem fails alone: it gets a status, NaN results and zero gradients.
+"""
 
 import enum
 from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from sketchjax.tracing import is_eager, is_traced, warn
+from sketchjax.internals import is_eager, is_traced, standard_promotion
+from sketchjax.tracing import warn
+
+__all__ = ["ConvergenceWarning", "Status"]
+
+T = TypeVar("T")
 
 
 class ConvergenceWarning(UserWarning):
@@ -16,8 +26,18 @@ class ConvergenceWarning(UserWarning):
 class Status(enum.IntEnum):
     """The outcome of a solve. It prints as a sentence that says what to do.
 
-    Batched and traced results hold an integer array, which compares equal to these members.
-    `CONVERGED` and `EXACT_FIT` count as converged. From `NONFINITE` on, the results are NaN.
+    Batched and traced results hold an integer array, which compares equal to these members. The
+    first two count as converged. From `NONFINITE` on, the results are NaN.
+
+    Attributes:
+        CONVERGED: The optimality conditions hold, to the tolerance.
+        EXACT_FIT: The same, and the estimated scale is 0.
+        MAX_STEPS: The steps or passes ran out first.
+        NONFINITE: A row that counts holds NaN or infinity, or the loss overflowed.
+        NEGATIVE_WEIGHTS: A weight is negative or not finite.
+        NO_DATA: All weights are zero.
+        BAD_PARAMETER: `scale`, `ridge`, `tol` or a parameter of the loss is out of range.
+        UNEVEN_ROWS: A few rows are so large that they hide the others.
     """
 
     CONVERGED = 0
@@ -107,3 +127,42 @@ def report(
 def _describe(codes: np.ndarray, status: Status, caller: str) -> str:
     where = f" (target {np.argmax(codes == status)})" if codes.ndim else ""
     return f"{caller}{where}: {status}"
+
+
+def status_of(*failures: tuple[Any, Any]) -> jax.Array:
+    """The code of the first failure that happened, or of `CONVERGED`."""
+    code = jnp.int32(Status.CONVERGED)
+    for happened, status in reversed(failures):
+        code = jnp.where(happened, jnp.asarray(status, jnp.int32), code)
+    return code
+
+
+def weight_failures(weights: jax.Array) -> list[tuple[jax.Array, Status]]:
+    """What can be wrong with weights, for `status_of`."""
+    return [
+        (~jnp.all((weights >= 0) & (weights < jnp.inf)), Status.NEGATIVE_WEIGHTS),
+        (jnp.all(weights == 0), Status.NO_DATA),
+    ]
+
+
+def nan_if_failed(status_code: jax.Array, arrays: T) -> T:
+    """The arrays, or NaN in their place."""
+    failed = status_code >= int(Status.NONFINITE)
+    return jax.tree.map(lambda array: jnp.where(failed, jnp.nan, array), arrays)
+
+
+@jax.custom_jvp
+def gated(sound: jax.Array, inputs: T) -> T:
+    """`inputs` unchanged, but a problem that is not `sound` adds zero to their gradients."""
+    return inputs
+
+
+@gated.defjvp
+@standard_promotion()
+def _gated_jvp(primals: Any, tangents: Any) -> Any:
+    def gate(tangent: jax.Array) -> jax.Array:
+        if tangent.dtype == jax.dtypes.float0:
+            return tangent
+        return jnp.where(primals[0], tangent, 0)
+
+    return gated(*primals), jax.tree.map(gate, tangents[1])

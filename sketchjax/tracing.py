@@ -1,43 +1,20 @@
 """Small tools for code that runs both eagerly and under JAX's transformations."""
 
-import contextlib
 import dataclasses
 import inspect
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar, dataclass_transform
 
 import chex
 import jax
-import jax.extend.core
 import jax.numpy as jnp
 from jax import lax
 
 T = TypeVar("T")
 
-with jax.core.eval_context():
-    _EAGER = jax.extend.core.get_opaque_trace_state()
-
-
-def is_eager() -> bool:
-    """Whether the caller is outside every transformation."""
-    return jax.extend.core.get_opaque_trace_state() == _EAGER
-
-
-@contextlib.contextmanager
-def standard_promotion() -> Iterator[None]:
-    """JAX's default rules for mixing ranks and dtypes, whatever the caller has set.
-
-    Each derivative or batching rule needs it, since JAX may trace those after the public call has
-    returned.
-    """
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        yield
-
-
-def is_traced(tree: Any) -> bool:
-    """Whether any leaf is an abstract value that Python cannot inspect."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+# The attribute in which an object that JAX has rebuilt keeps the names of its static attributes.
+_STATIC_NAMES = "_static_names"
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
@@ -57,6 +34,38 @@ def static(**options: Any) -> Any:
 def pytree(cls: type[T]) -> type[T]:
     """Make a class a frozen dataclass and a pytree. A `__repr__` of its own is kept."""
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+
+
+def attributes_of(instance: Any) -> dict[str, Any]:
+    """What an instance of a class with `register_attributes` holds."""
+    return {name: value for name, value in vars(instance).items() if name != _STATIC_NAMES}
+
+
+def register_attributes(cls: type, is_static: Callable[[Any], bool]) -> None:
+    """Make `cls` a pytree of its attributes, whose constructor does not run when JAX rebuilds it.
+
+    The values that an instance was built with decide which attributes are static. A tree map may
+    later put anything in a leaf's place, and that leaves the structure as it is.
+    """
+
+    def flatten(instance: Any) -> tuple[list[Any], Any]:
+        fields, known = sorted(attributes_of(instance).items()), vars(instance).get(_STATIC_NAMES)
+        fixed = {k: v for k, v in fields if (is_static(v) if known is None else k in known)}
+        names = tuple(k for k, _ in fields if k not in fixed)
+        return [vars(instance)[k] for k in names], (names, tuple(fixed.items()))
+
+    def flatten_with_keys(instance: Any) -> tuple[list[Any], Any]:
+        leaves, structure = flatten(instance)
+        keys = map(jax.tree_util.GetAttrKey, structure[0])
+        return list(zip(keys, leaves, strict=True)), structure
+
+    def unflatten(structure: Any, leaves: Any) -> Any:
+        (names, fixed), instance = structure, object.__new__(cls)
+        vars(instance).update(zip(names, leaves, strict=True), **dict(fixed))
+        vars(instance)[_STATIC_NAMES] = tuple(name for name, _ in fixed)
+        return instance
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
 
 
 def when(needed: chex.Numeric, update: Callable[[T], T], state: T) -> T:

@@ -10,11 +10,12 @@ import numpy as np
 from jax import lax
 from numpy.lib.stride_tricks import as_strided
 
+from sketchjax.internals import is_eager
 from sketchjax.linalg.blocking import block_length, reads_host_memory
 from sketchjax.linalg.dense import Dense, dot
 from sketchjax.linalg.sweep import sweep
 from sketchjax.linalg.transfer import ALIGNMENT, for_jit
-from sketchjax.tracing import is_eager, pytree, static
+from sketchjax.tracing import pytree, static
 
 _HEADER_BYTES = 16
 # Smaller arrays lie at varying offsets, so their calls would compile two programs.

@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 
+from sketchjax.internals import standard_promotion
 from sketchjax.linalg.blocking import group_length, is_sharded
 from sketchjax.linalg.sweep import sweep
-from sketchjax.tracing import standard_promotion
 
 # Problems that share their matrix gain from reading it together, however large it is.
 _SHARING_PROBLEMS = 8

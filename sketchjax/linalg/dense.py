@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from sketchjax.internals import multilinear
 from sketchjax.linalg.blocking import block_length, fuses_reductions, is_sharded
 from sketchjax.linalg.indexing import rows_at
 from sketchjax.linalg.loops import fold
-from sketchjax.linalg.multilinear import multilinear
 from sketchjax.linalg.sharding import row_parts
 from sketchjax.tracing import pytree
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from sketchjax.tracing import standard_promotion
+from sketchjax.internals import standard_promotion
 
 Root = TypeVar("Root")
 

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from sketchjax.internals import multilinear
 from sketchjax.linalg.indexing import along_rows, rows_at
-from sketchjax.linalg.multilinear import multilinear
 
 T = TypeVar("T")
 

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from sketchjax.internals import multilinear
 from sketchjax.linalg.blocking import block_length, scatter_copies
 from sketchjax.linalg.dense import RUN_LENGTH
 from sketchjax.linalg.indexing import add_at, along_rows, pick, rows_at
 from sketchjax.linalg.loops import accumulate, assemble, fold
-from sketchjax.linalg.multilinear import multilinear
 from sketchjax.linalg.sparse_gram import weighted_gram
 from sketchjax.tracing import pytree, static, when
 

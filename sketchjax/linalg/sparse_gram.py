@@ -12,12 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from sketchjax.internals import multilinear, standard_promotion
 from sketchjax.linalg.blocking import block_length
 from sketchjax.linalg.dense import RUN_LENGTH
 from sketchjax.linalg.indexing import add_at, pick, rows_at
 from sketchjax.linalg.loops import fold_in_groups
-from sketchjax.linalg.multilinear import multilinear
-from sketchjax.tracing import standard_promotion
 
 # Every entry of a block pays for the block's longest row, so blocks are far smaller than a cache.
 _BYTES_PER_ENTRY = 3 << 10

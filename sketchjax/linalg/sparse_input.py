@@ -9,9 +9,9 @@ import numpy as np
 import scipy.sparse
 from jax.experimental.sparse import BCOO, BCSR
 
+from sketchjax.internals import is_traced
 from sketchjax.linalg.sparse import Sparse
 from sketchjax.linalg.transfer import on_device
-from sketchjax.tracing import is_traced
 
 
 def is_sparse(value: Any) -> bool:

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+
+from sketchjax.internals import with_tangent_of
 
 #: (blocks, offset, fresh) -> (values for each row, terms to add up). The last block moves back to
 #: end with the arrays. `fresh` is False on the rows that it shares, which must add nothing.
@@ -77,30 +77,11 @@ def _visit_block(
         arrays,
     )
     if twins is not None:
-        blocks = jax.tree.map(_with_tangent_of, blocks, twins)
+        # Values come from a slice, which copies nothing. Tangents come from the stacked twin, whose
+        # transpose writes each block once, where a slice's would add a whole array at every step.
+        blocks = jax.tree.map(with_tangent_of, blocks, twins)
     fresh = lax.iota(jnp.int32, length) >= index * length - offset if count % length else None
     return visit(blocks, offset, fresh)
-
-
-def _with_tangent_of(block: jax.Array, twin: jax.Array) -> jax.Array:
-    """Values come from a slice, which copies nothing. Tangents come from the stacked twin, whose
-    transpose writes each block once, where a slice's would add a whole array at every step."""
-    return _twinned.bind(block, twin)
-
-
-def _batch_twinned(arrays: Any, axes: Any) -> tuple[jax.Array, int]:
-    size = next(a.shape[k] for a, k in zip(arrays, axes, strict=True) if k is not None)
-    pairs = zip(arrays, axes, strict=True)
-    return _twinned.bind(*(batching.bdim_at_front(a, k, size) for a, k in pairs)), 0
-
-
-# A primitive, because JAX 0.10 drops a `custom_jvp` rule when it transposes a checkpoint.
-_twinned = Primitive("with_tangent_of")
-_twinned.def_impl(lambda block, twin: block)
-_twinned.def_abstract_eval(lambda block, twin: block)
-mlir.register_lowering(_twinned, lambda context, block, twin: [block])
-ad.primitive_jvps[_twinned] = lambda primals, tangents: (_twinned.bind(*primals), tangents[1])
-batching.primitive_batchers[_twinned] = _batch_twinned
 
 
 def _resized(shape: tuple[int, ...], axis: int, size: int) -> list[int]:

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from sketchjax.tracing import is_eager
+from sketchjax.internals import is_eager
 
 ALIGNMENT = 64
 #: A copy of anything smaller costs less than a small fit.

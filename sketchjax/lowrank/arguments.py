@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from sketchjax.inputs import Matrix, as_matrix, as_size, numeric
+from sketchjax.internals import is_traced
 from sketchjax.options import as_number
 from sketchjax.precision import host_precision
-from sketchjax.tracing import is_traced
 
 T = TypeVar("T")
 

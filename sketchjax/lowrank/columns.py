@@ -13,10 +13,9 @@ from sketchjax.losses import L1, Loss, traits_of
 from sketchjax.lowrank import arguments, column_search, descent, entry_setup
 from sketchjax.lowrank.entries import Entries
 from sketchjax.lowrank.entry_finish import objective, regressed
-from sketchjax.lowrank.failure import nan_if_failed
 from sketchjax.lowrank.goal import Options
 from sketchjax.lowrank.results import describe
-from sketchjax.status import HasStatus, report
+from sketchjax.status import HasStatus, nan_if_failed, report
 from sketchjax.tracing import pytree
 
 _DEFAULT_LOSS = L1()

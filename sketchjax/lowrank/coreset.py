@@ -11,7 +11,6 @@ from sketchjax.inputs import Matrix, as_key, as_size
 from sketchjax.linalg.programs import jit_on_any_mesh
 from sketchjax.losses import L1, Loss, traits_of
 from sketchjax.lowrank import arguments, point_setup
-from sketchjax.lowrank.failure import gated, nan_if_failed
 from sketchjax.lowrank.frobenius import default_sketch
 from sketchjax.lowrank.goal import Goal, Options
 from sketchjax.lowrank.points import Flat, Points, safe_sqrt
@@ -20,7 +19,7 @@ from sketchjax.lowrank.triplets import small_svd
 from sketchjax.lowrank.view import View, unit_near
 from sketchjax.sketches.leverage import lewis_step
 from sketchjax.sketches.row_sample import draw
-from sketchjax.status import report
+from sketchjax.status import gated, nan_if_failed, report
 
 _DEFAULT_LOSS = L1()
 _LEWIS_ROUNDS = 3

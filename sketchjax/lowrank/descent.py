@@ -8,9 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
-from sketchjax.lowrank.failure import status_of
 from sketchjax.lowrank.goal import Goal, rough_spread, spread_of
-from sketchjax.status import Status
+from sketchjax.status import Status, status_of
 from sketchjax.tracing import select, when
 
 _REACH = 100  # in levels

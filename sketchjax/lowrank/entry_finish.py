@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from sketchjax.internals import standard_promotion
 from sketchjax.linalg.dense import dot, transposed_dot
 from sketchjax.lowrank import column_search, descent, entry_setup, stationary
 from sketchjax.lowrank.entries import Entries
 from sketchjax.lowrank.factors import Factorisation, Factors, fit_rows
 from sketchjax.lowrank.goal import Goal, spread_of
-from sketchjax.tracing import standard_promotion
 
 
 def regressed(

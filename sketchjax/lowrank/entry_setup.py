@@ -12,10 +12,9 @@ from sketchjax.inputs import Matrix, as_matrix
 from sketchjax.losses import L1, Loss, traits_of
 from sketchjax.lowrank.entries import Block, Entries
 from sketchjax.lowrank.factors import Factorisation
-from sketchjax.lowrank.failure import gated, status_of
 from sketchjax.lowrank.goal import Goal, Options, spread_of
 from sketchjax.lowrank.view import unit_near
-from sketchjax.status import Status
+from sketchjax.status import Status, gated, status_of, weight_failures
 
 #: The share of the residuals' spread over which a kink is rounded.
 ROUNDING = 0.01
@@ -43,8 +42,7 @@ def prepared(entries: Entries, options: Options) -> tuple[Factorisation, Goal, j
     weights, failures = entries.weights, [options.invalid()]
     if weights is not None:
         stored = lax.stop_gradient(weights.values)
-        failures += [(~((stored >= 0) & (stored < jnp.inf)).all(), Status.NEGATIVE_WEIGHTS)]
-        failures += [(~(stored > 0).any(), Status.NO_DATA)]
+        failures += weight_failures(stored)
         mean = (stored / stored.size).sum() if stored.size else stored.sum()
         entries = dataclasses.replace(entries, weight_unit=unit_near(mean))
 

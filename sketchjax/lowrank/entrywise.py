@@ -9,6 +9,7 @@ from jax import lax
 
 from sketchjax.boundary import public
 from sketchjax.inputs import Matrix, as_key, check_entry_order, column_names
+from sketchjax.internals import is_traced
 from sketchjax.linalg.dense import dot, transposed_dot
 from sketchjax.linalg.programs import jit_on_any_mesh
 from sketchjax.losses import L1, Loss, traits_of
@@ -23,7 +24,6 @@ from sketchjax.lowrank import (
 from sketchjax.lowrank.entries import Block, Entries
 from sketchjax.lowrank.entry_finish import objective, regressed
 from sketchjax.lowrank.factors import Factorisation, Factors, balanced, fit_rows
-from sketchjax.lowrank.failure import gated, nan_if_failed
 from sketchjax.lowrank.goal import Goal, Options, spread_of
 from sketchjax.lowrank.portfolio import best_local_optimum
 from sketchjax.lowrank.results import Names, describe, multiplied_out, on_new_rows, transposed
@@ -31,8 +31,8 @@ from sketchjax.lowrank.stable_start import sketched_factors
 from sketchjax.lowrank.triplets import small_svd, spanning, stable_signs
 from sketchjax.options import as_flag, earlier_result
 from sketchjax.precision import host_precision
-from sketchjax.status import HasStatus, Status, report
-from sketchjax.tracing import is_traced, pytree, select, static
+from sketchjax.status import HasStatus, Status, gated, nan_if_failed, report
+from sketchjax.tracing import pytree, select, static
 
 _DEFAULT_LOSS = L1()
 _METHODS = ("sketch", "columns", "enumerate")

@@ -12,12 +12,12 @@ from sketchjax.linalg.blocking import is_sharded
 from sketchjax.linalg.dense import Dense, dot, transposed_dot
 from sketchjax.linalg.triangular import by_elimination
 from sketchjax.lowrank import lanczos
-from sketchjax.lowrank.failure import gated
 from sketchjax.lowrank.tall import graded_svd, gram_of, orthonormal, orthonormal_by_gram
 from sketchjax.lowrank.triplets import Triplets, small_svd, with_derivatives
 from sketchjax.lowrank.view import View, unit_near
 from sketchjax.sketches import Sketch, SparseSign
 from sketchjax.sketches.noise import gaussian
+from sketchjax.status import gated
 from sketchjax.tracing import when
 
 _COLLISION_RISK = 1e-4

@@ -18,10 +18,9 @@ from jax import lax
 from sketchjax.linalg.selection import weighted_median
 from sketchjax.losses import Loss, traits_of
 from sketchjax.lowrank import arguments
-from sketchjax.lowrank.failure import gated
 from sketchjax.options import as_loss, as_max_steps, as_scale
 from sketchjax.probing import with_traits
-from sketchjax.status import Status
+from sketchjax.status import Status, gated
 from sketchjax.tracing import pytree, static
 
 _NORMAL_MEDIAN = 0.6744897501960817

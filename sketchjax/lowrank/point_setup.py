@@ -11,13 +11,12 @@ from jax import lax
 from sketchjax.inputs import Matrix
 from sketchjax.linalg.dense import Dense, dot
 from sketchjax.losses import traits_of
-from sketchjax.lowrank.failure import status_of
 from sketchjax.lowrank.goal import Goal, Options
 from sketchjax.lowrank.points import Points, safe_sqrt
 from sketchjax.lowrank.view import View, unit_near
 from sketchjax.sketches import uniform_sample
 from sketchjax.sketches.row_sample import draw
-from sketchjax.status import Status
+from sketchjax.status import Status, status_of
 
 
 def checked_options(

@@ -17,11 +17,11 @@ from sketchjax.inputs import (
     first_row,
     numeric,
 )
+from sketchjax.internals import is_traced
 from sketchjax.linalg.dense import dot
-from sketchjax.lowrank.failure import gated
 from sketchjax.lowrank.view import View
 from sketchjax.precision import host_precision
-from sketchjax.tracing import is_traced
+from sketchjax.status import gated
 
 T = TypeVar("T")
 #: The column labels of the data frame that was fitted.

@@ -16,7 +16,6 @@ from sketchjax.linalg.selection import weighted_median
 from sketchjax.losses import L1, Loss, traits_of
 from sketchjax.lowrank import arguments, descent, point_setup, search, stationary
 from sketchjax.lowrank.coreset import coreset_rows, default_size, moving_span
-from sketchjax.lowrank.failure import gated, nan_if_failed
 from sketchjax.lowrank.goal import Goal, Options
 from sketchjax.lowrank.points import Flat, Points, safe_sqrt
 from sketchjax.lowrank.results import Names, coordinates, describe, on_new_rows
@@ -24,7 +23,7 @@ from sketchjax.lowrank.tall import orthonormal
 from sketchjax.lowrank.triplets import small_svd, spanning, stable_signs
 from sketchjax.lowrank.view import View, unit_near
 from sketchjax.options import as_flag, earlier_result
-from sketchjax.status import HasStatus, Status, report
+from sketchjax.status import HasStatus, Status, gated, nan_if_failed, report
 from sketchjax.tracing import pytree, static, when
 
 _DEFAULT_LOSS = L1()

@@ -11,10 +11,10 @@ from jax import lax
 
 from sketchjax.boundary import public
 from sketchjax.inputs import Matrix, as_key, as_size, column_names
+from sketchjax.internals import is_eager
 from sketchjax.linalg.dense import Dense
 from sketchjax.linalg.sharding import with_automatic_axes
 from sketchjax.lowrank import arguments, frobenius
-from sketchjax.lowrank.failure import nan_if_failed, status_of
 from sketchjax.lowrank.lanczos import DEFAULT_TOL, MAX_PASSES
 from sketchjax.lowrank.results import (
     Names,
@@ -29,8 +29,8 @@ from sketchjax.lowrank.view import View, about_the_mean
 from sketchjax.options import as_flag, earlier_result
 from sketchjax.precision import host_precision
 from sketchjax.sketches import Sketch
-from sketchjax.status import ConvergenceWarning, HasStatus, Status, report
-from sketchjax.tracing import is_eager, pytree, static, warn
+from sketchjax.status import ConvergenceWarning, HasStatus, Status, nan_if_failed, report, status_of
+from sketchjax.tracing import pytree, static, warn
 
 _OUT_OF_PASSES = "stopped before converging; give tol with more passes, or loosen tol"
 

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from sketchjax.internals import standard_promotion
 from sketchjax.linalg.dense import Dense, dot, transposed_dot
 from sketchjax.lowrank.krylov import solve_symmetric
 from sketchjax.lowrank.tall import tall_svd
 from sketchjax.lowrank.view import View, unit_near
-from sketchjax.tracing import standard_promotion
 
 
 class Triplets(NamedTuple):

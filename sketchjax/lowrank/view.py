@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from sketchjax.inputs import Matrix
+from sketchjax.internals import standard_promotion
 from sketchjax.linalg.blocking import block_length, has_cache_blocks, is_sharded
 from sketchjax.linalg.dense import Dense, dot
 from sketchjax.linalg.indexing import rows_at
 from sketchjax.linalg.sweep import sweep
 from sketchjax.lowrank.tall import gram_of
 from sketchjax.sketches import Sketch
-from sketchjax.sketches.hashed import Hashed, sketch_of_blocks
-from sketchjax.tracing import pytree, standard_promotion, static
+from sketchjax.tracing import pytree, static
 
 
 @pytree
@@ -172,7 +172,7 @@ def _less_shift(flipped: bool, sketch: Sketch, product: jax.Array, shift: Any) -
 def _centred_sketch(flipped: bool, sketch: Sketch, matrix: Dense, center: jax.Array) -> jax.Array:
     """`_shifted_sketch`, subtracting first."""
     values = matrix.values
-    if not isinstance(sketch, Hashed) or is_sharded(values):
+    if is_sharded(values):
         return _shifted_sketch(flipped, sketch, Dense(values - center), None)
 
     def read(offset: jax.Array, length: int) -> jax.Array:
@@ -180,7 +180,7 @@ def _centred_sketch(flipped: bool, sketch: Sketch, matrix: Dense, center: jax.Ar
             return (rows_at(values, offset, length, 1) - rows_at(center, offset, length)).T
         return rows_at(values, offset, length) - center
 
-    return sketch_of_blocks(sketch, read, values.shape[0 if flipped else 1], values.dtype)
+    return sketch._apply_computed(read, values.shape[0 if flipped else 1], values.dtype)
 
 
 @_centred_sketch.defjvp

@@ -19,6 +19,7 @@ from sketchjax.inputs import (
     compute_dtype,
     numeric,
 )
+from sketchjax.internals import is_eager
 from sketchjax.linalg.dense import Dense
 from sketchjax.linalg.sharding import with_automatic_axes
 from sketchjax.losses import L2, Huber, Loss
@@ -42,7 +43,6 @@ from sketchjax.regression.sketch_choice import choose_sketch
 from sketchjax.regression.task import Estimate, Start, Task
 from sketchjax.sketches import Sketch
 from sketchjax.status import Status, report
-from sketchjax.tracing import is_eager
 
 _HUBER = Huber()
 

@@ -10,6 +10,7 @@ import optax
 import scipy.sparse
 
 from sketchjax.inputs import Matrix, as_matrix, check_matrix, numeric
+from sketchjax.internals import is_eager, is_traced
 from sketchjax.linalg.adopted import from_host
 from sketchjax.linalg.dense import Dense
 from sketchjax.linalg.sparse_input import densified, is_sparse
@@ -21,7 +22,6 @@ from sketchjax.regression.fit import Fit
 from sketchjax.regression.loss_forms import checked_loss
 from sketchjax.regression.search import Start
 from sketchjax.regression.task import Task
-from sketchjax.tracing import is_eager, is_traced
 
 #: Solvers factor a square matrix as wide as the smaller side of A.
 MAX_FACTOR_WIDTH = 16_384

@@ -14,11 +14,12 @@ from sketchjax.inputs import (
     first_row,
     numeric,
 )
+from sketchjax.internals import is_traced
 from sketchjax.losses import Loss
 from sketchjax.padding import row_by_row
 from sketchjax.precision import host_precision
 from sketchjax.status import HasStatus
-from sketchjax.tracing import is_traced, pytree, static
+from sketchjax.tracing import pytree, static
 
 
 @pytree

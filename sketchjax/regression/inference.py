@@ -15,6 +15,7 @@ from sketchjax.inputs import (
     missing_objects,
     numeric,
 )
+from sketchjax.internals import is_traced
 from sketchjax.linalg.sharding import with_automatic_axes
 from sketchjax.options import as_flag
 from sketchjax.padding import padded, padded_length
@@ -31,7 +32,7 @@ from sketchjax.regression.fit import Fit
 from sketchjax.regression.summary import Summary
 from sketchjax.regression.task import Start, Task
 from sketchjax.status import report
-from sketchjax.tracing import is_traced, warn
+from sketchjax.tracing import warn
 
 _FEWEST_CLUSTERS = 256
 

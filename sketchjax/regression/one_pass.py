@@ -13,7 +13,7 @@ from sketchjax.losses import traits_of
 from sketchjax.regression.exact import fit_exactly
 from sketchjax.regression.reduction import sketch_rows
 from sketchjax.regression.search import Options
-from sketchjax.regression.sketch_choice import inflates_cost
+from sketchjax.regression.sketch_choice import takes_weights
 from sketchjax.regression.task import (
     Estimate,
     Start,
@@ -48,11 +48,11 @@ def fit_sketch(key: jax.Array, task: Task, sketch: Sketch, options: Options) -> 
     # Without weights, a bad entry of A shows in that cost, so no pass need look for one.
     status = input_status(task, scan_matrix=task.weights is not None)
     if task.weights is not None:
-        if inflates_cost(sketch):
+        if not takes_weights(sketch):
             binary = jnp.all((task.weights == 0) | (task.weights == 1))
             status = jnp.where(binary, status, jnp.maximum(status, int(Status.NEGATIVE_WEIGHTS)))
         task = task.replace(weights=jnp.where(status == 0, task.weights, 0))
-    if isinstance(sketch, RowSample):
+    if sketch.sampled_rows is not None:
         small = fit_exactly(key, _sampled(task, sketch), options).flagged(status)
     else:
         small = _fit_mixed_rows(key, task, sketch, options, status == 0).flagged(status)
@@ -81,9 +81,10 @@ def _true_cost(at: tuple[Task, Estimate]) -> jax.Array:
     return _cost_of(task, pose(task, design).residual(x), estimate)
 
 
-def _sampled(task: Task, sample: RowSample) -> Task:
+def _sampled(task: Task, sample: Sketch) -> Task:
     """The sampled rows, as they are."""
-    rows, weights = sample.indices, sample.weights.astype(task.b.dtype)
+    rows, weights = sample.sampled_rows, sample.weights.astype(task.b.dtype)
+    assert rows is not None
     weights = weights if task.weights is None else weights * task.weights[rows]
     return task.replace(matrix=Dense(task.matrix.take(rows)), b=task.b[rows], weights=weights)
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from sketchjax.linalg.dense import Dense, dot
 from sketchjax.linalg.design import Design
 from sketchjax.regression.problem import Problem
-from sketchjax.sketches import RowSample, Sketch
+from sketchjax.sketches import Sketch
 from sketchjax.sketches.noise import probes
 
 _PROJECTIONS = 8
@@ -17,10 +17,9 @@ def sketch_rows(
 ) -> tuple[Dense, jax.Array, jax.Array | None]:
     """The rows, targets and weights of the sketched problem."""
     own = sketch.weights.astype(b.dtype) if sketch.weighted else None
-    if isinstance(sketch, RowSample):
-        rows = sketch.indices
-        shares = sketch.weights.astype(b.dtype) * (1 if weights is None else weights[rows])
-        return Dense(design.take(rows)), b[rows], shares
+    if (chosen := sketch.sampled_rows) is not None:
+        shares = sketch.weights.astype(b.dtype) * (1 if weights is None else weights[chosen])
+        return Dense(design.take(chosen)), b[chosen], shares
     # Mixing rows is right for least squares with √weights, and for any loss with weights 0 and 1.
     scale = None
     if weights is not None:

@@ -1,7 +1,7 @@
 """Which sketch a fit uses, and which sketches suit which loss."""
 
 import inspect
-from collections.abc import Callable
+import math
 from typing import Any
 
 import jax
@@ -10,18 +10,15 @@ import numpy as np
 
 from sketchjax import sketches
 from sketchjax.inputs import Matrix, as_size
+from sketchjax.internals import is_traced
 from sketchjax.losses import Loss, traits_of
 from sketchjax.regression.loss_forms import is_linear_program
 from sketchjax.regression.task import Task
 from sketchjax.sketches import (
-    MSketch,
-    RowSample,
     Sketch,
     SparseSign,
-    Stable,
 )
 from sketchjax.sketches.row_sample import draw
-from sketchjax.tracing import is_traced
 
 _USE_SAMPLING = "use sketch=sj.sensitivity_sample, sketch=None or refine=True"
 
@@ -44,36 +41,27 @@ def default_sketch(key: jax.Array, size: int, task: Task) -> Sketch | None:
 def check_pairing(sketch: Sketch, task: Task) -> None:
     """Raise if the sketched problem would fit something other than `task`."""
     loss, name = task.loss, type(sketch).__name__
-    if isinstance(sketch, RowSample):
-        return
     if sketch.signed and not loss.symmetric:
         raise ValueError(
             f"{name} flips signs at random, so with a loss that is not known to be symmetric "
             f"({loss!r}) refine=False would fit the median; {_USE_SAMPLING}"
         )
-    for factor in _stable_factors(sketch):
-        if factor.p != _power(loss):
-            raise ValueError(f"Stable(p={factor.p}) suits only Lp({factor.p}); {_USE_SAMPLING}")
-    if not isinstance(sketch, MSketch | Stable) and not traits_of(loss).quadratic:
+    if sketch.power is not None and sketch.power != _power(loss):
+        suits = "sums of squares" if sketch.power == 2 else f"Lp({sketch.power})"
+        suits = "the losses that all its factors do" if math.isnan(sketch.power) else suits
         raise ValueError(
-            f"{name} preserves only sums of squares, so refine=False would not fit {loss!r}; "
-            "use sketch=sj.MSketch, a row sample, sketch=None or refine=True"
+            f"{name} suits only {suits}, so refine=False would not fit {loss!r}; {_USE_SAMPLING}"
         )
-    if inflates_cost(sketch):
-        if task.ridge is not None:
-            raise ValueError(f"{name} inflates the cost, which weakens a ridge; {_USE_SAMPLING}")
-        known = task.weights is not None and not is_traced(task.weights)
-        if known and not np.isin(np.asarray(task.weights), (0, 1)).all():
-            raise ValueError(f"{name} takes only weights of 0 and 1; {_USE_SAMPLING}")
+    if not sketch.unbiased and task.ridge is not None:
+        raise ValueError(f"{name} inflates the cost, which weakens a ridge; {_USE_SAMPLING}")
+    known = task.weights is not None and not is_traced(task.weights)
+    if known and not takes_weights(sketch) and not np.isin(np.asarray(task.weights), (0, 1)).all():
+        raise ValueError(f"{name} takes only weights of 0 and 1; {_USE_SAMPLING}")
 
 
-def _factors(sketch: Sketch, wanted: Callable[[Any], bool]) -> list[Any]:
-    """The `wanted` sketches among those that `sketch` is composed or scaled from."""
-    return [part for part in jax.tree.leaves(sketch, is_leaf=wanted) if wanted(part)]
-
-
-def _stable_factors(sketch: Sketch) -> list[Stable]:
-    return _factors(sketch, lambda part: isinstance(part, Stable))
+def takes_weights(sketch: Sketch) -> bool:
+    """Whether weights other than 0 and 1 carry over: to sampled rows, or as roots into squares."""
+    return sketch.sampled_rows is not None or (sketch.power == 2 and sketch.unbiased)
 
 
 def _power(loss: Loss) -> float | None:
@@ -81,14 +69,6 @@ def _power(loss: Loss) -> float | None:
     if traits.power is not None and not is_traced(loss):
         return float(traits.power)
     return 1.0 if is_linear_program(loss) else 2.0 if traits.quadratic else None
-
-
-def inflates_cost(sketch: Sketch) -> bool:
-    """Whether the sketched cost overstates the true one, as each level of an MSketch adds to it."""
-    levelled = _factors(
-        sketch, lambda part: isinstance(part, Sketch) and part.weighted and part.signed
-    )
-    return bool(levelled or _stable_factors(sketch))
 
 
 def choose_sketch(

@@ -10,9 +10,10 @@ from jax import lax
 from jax.scipy.special import betainc, ndtri
 
 from sketchjax.boundary import public
+from sketchjax.internals import is_traced
 from sketchjax.precision import host_precision
 from sketchjax.regression.fit import Fit
-from sketchjax.tracing import is_traced, pytree, static
+from sketchjax.tracing import pytree, static
 
 _PRINTED_TARGETS = 3
 # From here on the expansion of Student's quantile in 1/dof is exact to rounding in float32.

@@ -17,7 +17,7 @@ from sketchjax.regression.coordinates import Coordinates, coordinates
 from sketchjax.regression.loss_forms import RoundedKinks, RoundedPower, kink_width
 from sketchjax.regression.problem import Problem
 from sketchjax.regression.rounding import Rounding
-from sketchjax.status import Status
+from sketchjax.status import Status, nan_if_failed, status_of, weight_failures
 from sketchjax.tracing import pytree, select, static
 
 
@@ -103,7 +103,7 @@ class Estimate(NamedTuple):
         """With the worse of the two statuses, and NaN results if that one is a failure."""
         status = jnp.where(status >= int(Status.NONFINITE), status, self.status)
         usable = status < int(Status.NONFINITE)
-        coef, intercept, scale, objective = (jnp.where(usable, x, jnp.nan) for x in self[:4])
+        coef, intercept, scale, objective = nan_if_failed(status, self[:4])
         return Estimate(coef, intercept, scale, objective, self.rank * usable, self.steps, status)
 
 
@@ -124,16 +124,11 @@ def input_status(task: Task, *, scan_matrix: bool) -> jax.Array:
     finite = jnp.isfinite(task.b)
     if scan_matrix:
         finite &= task.design().finite_rows()
-    faults = {Status.BAD_PARAMETER: ~valid}
+    failures = [(~valid, Status.BAD_PARAMETER)]
     if task.weights is not None:
         finite |= task.weights == 0
-        faults[Status.NEGATIVE_WEIGHTS] = ~jnp.all((task.weights >= 0) & (task.weights < jnp.inf))
-        faults[Status.NO_DATA] = jnp.all(task.weights == 0)
-    faults[Status.NONFINITE] = ~jnp.all(finite)
-    status = jnp.int32(Status.CONVERGED)
-    for code, fault in reversed(faults.items()):
-        status = jnp.where(fault, jnp.int32(code), status)
-    return status
+        failures += weight_failures(task.weights)
+    return status_of(*failures, (~jnp.all(finite), Status.NONFINITE))
 
 
 def pose(task: Task, design: Design) -> Problem:

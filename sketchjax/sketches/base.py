@@ -2,7 +2,10 @@
 
 import dataclasses
 import functools
-from typing import Any, ClassVar, TypeVar, dataclass_transform
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -10,43 +13,21 @@ import numpy as np
 
 from sketchjax.boundary import public
 from sketchjax.inputs import as_key, as_size, compute_dtype, numeric
+from sketchjax.internals import is_traced
 from sketchjax.linalg.blocking import is_sharded
 from sketchjax.linalg.dense import Dense
 from sketchjax.linalg.sharding import row_parts, with_automatic_axes
 from sketchjax.linalg.sparse import Sparse
 from sketchjax.linalg.sparse_input import as_sparse, is_sparse
 from sketchjax.linalg.transfer import on_device
-from sketchjax.tracing import is_traced
+from sketchjax.tracing import pytree, register_attributes
 
-T = TypeVar("T")
 Operand = jax.Array | Sparse
+#: (offset, length) -> those rows of a matrix
+Read = Callable[[Any, int], jax.Array]
 
-
-@dataclass_transform(frozen_default=True)
-def checked_pytree(cls: type[T]) -> type[T]:
-    """A frozen dataclass and pytree whose checks run when it is built, not when JAX rebuilds it.
-
-    The fields that it was built with as Python numbers are part of the structure. Every other field
-    is a child, whatever a tree map later puts there.
-    """
-
-    def flatten(self: Any) -> tuple[list[Any], Any]:
-        fields = vars(self)
-        fixed = fields.get("_fixed")
-        if fixed is None:
-            fixed = tuple(k for k in names if type(fields[k]) in (int, float))
-        children = [(jax.tree_util.GetAttrKey(k), fields[k]) for k in names if k not in fixed]
-        return children, tuple((k, fields[k]) for k in fixed)
-
-    def unflatten(fixed: Any, children: Any) -> T:
-        self, fields = object.__new__(cls), dict(fixed)
-        others = zip((k for k in names if k not in fields), children, strict=True)
-        vars(self).update(others, **fields, _fixed=tuple(fields))
-        return self
-
-    names = [f.name for f in dataclasses.fields(dataclasses.dataclass(frozen=True, eq=False)(cls))]  # type: ignore[arg-type]
-    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
-    return cls
+# How many columns of a sparse block the default `apply_sparse` makes dense at once.
+_DENSE_COLUMNS = 8
 
 
 class Sketch:
@@ -54,15 +35,29 @@ class Sketch:
 
     `S @ A`, `S.T @ Y`, `A @ S.T` and `Y @ S` take vectors, dense matrices and sparse matrices, and
     return dense arrays. `S2 @ S1` is the sketch that applies S1 and then S2.
+
+    For a sketch of your own, define `shape` and `apply_dense`. A subclass is a pytree of its
+    attributes, in which Python numbers, strings and functions are static. Its class attributes say
+    which fits it can stand in for with `refine=False`:
+
+    Attributes:
+        power: The p for which it preserves Σ|r|ᵖ, or None if it suits every loss. The default is 2.
+        signed: Whether it mixes rows with random signs, so that it suits only symmetric losses.
+        weighted: Whether `weights` can differ from one.
+        unbiased: Whether the sketched cost has the size of the true one, as a ridge needs.
     """
 
-    #: Whether `weights` can differ from one.
-    weighted: ClassVar[bool] = False
-    #: Whether rows are mixed with random signs, which makes any residual look symmetric.
+    power: ClassVar[float | None] = 2.0
     signed: ClassVar[bool] = True
+    weighted: ClassVar[bool] = False
+    unbiased: ClassVar[bool] = True
 
     # NumPy then leaves `A @ S` to `__rmatmul__`.
     __array_ufunc__ = None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        register_attributes(cls, _is_structure)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -73,6 +68,11 @@ class Sketch:
     def weights(self) -> jax.Array:
         """The (m,) weights of the sketched problem, min Σ weights·M(S @ r)."""
         return _ones(self.shape[0])
+
+    @property
+    def sampled_rows(self) -> jax.Array | None:
+        """The (m,) rows of A that `S @ A` holds unchanged, or None if it mixes or scales them."""
+        return None
 
     @property
     def T(self) -> "Transposed":
@@ -133,20 +133,42 @@ class Sketch:
         """`_forward`, from an operand that may still be on the host."""
         return _call(_forward, self, operand, start)
 
-    def _apply(self, block: jax.Array, start: jax.Array | None) -> jax.Array:
-        """The (m, d) part from a dense block. No `start` means all n rows."""
-        raise NotImplementedError
+    def apply_dense(self, block: jax.Array, start: jax.Array | None) -> jax.Array:
+        """The hook behind every product: `apply` for a JAX matrix, in which it must be linear.
+
+        `start` is a traced unsigned integer, or None where `block` holds all n rows.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define apply_dense")
 
     def _apply_transposed(self, matrix: jax.Array) -> jax.Array:
         """S @ matrix.T, which a family may find without transposing all of the matrix."""
-        return self._apply(matrix.T, None)
+        return self.apply_dense(matrix.T, None)
 
-    def _apply_sparse(self, block: Sparse, start: jax.Array | None) -> jax.Array:
-        """The same for a sparse block."""
-        raise NotImplementedError
+    def apply_sparse(self, block: Sparse, start: jax.Array | None) -> jax.Array:
+        """The hook for a block with `values`, `rows` and `columns`. By default it goes through
+        `apply_dense`, a few columns at a time."""
+        d = block.shape[1]
+
+        def part(columns: jax.Array) -> jax.Array:
+            chosen = (jnp.arange(d)[:, None] == columns).astype(block.dtype)
+            return self.apply_dense(block.times(chosen), start).T
+
+        groups = jnp.arange(d + -d % _DENSE_COLUMNS).reshape(-1, _DENSE_COLUMNS)
+        return jax.lax.map(part, groups).reshape(-1, self.shape[0])[:d].T
+
+    def _apply_computed(self, read: Read, d: int, dtype: Any) -> jax.Array:
+        """S @ A for an n×d matrix that `read` computes. A family may avoid forming it.
+
+        It is not for differentiation.
+        """
+        return self @ read(0, self.shape[1])
 
     def _todense(self, dtype: np.dtype) -> jax.Array:
         return _backward(self, jnp.eye(self.shape[0], dtype=dtype)).T
+
+
+def _is_structure(value: Any) -> bool:
+    return type(value) in (int, float, bool, str) or callable(value)
 
 
 def position_dtype(n: int) -> type:
@@ -199,8 +221,8 @@ def _forward(
     if isinstance(operand, Sparse):
         if operand.values.size == 0:
             return jnp.zeros((sketch.shape[0], operand.shape[1]), operand.dtype)
-        return sketch._apply_sparse(operand, start)
-    apply = _apply_sharded if is_sharded(operand) else type(sketch)._apply
+        return sketch.apply_sparse(operand, start)
+    apply = _apply_sharded if is_sharded(operand) else type(sketch).apply_dense
     result = apply(sketch, operand.reshape(len(operand), -1), start)
     return result.reshape(-1, *operand.shape[1:])
 
@@ -214,12 +236,12 @@ def _apply_sharded(sketch: Sketch, block: jax.Array, start: jax.Array | None) ->
     sharding = jax.typeof(block).sharding
     parts = row_parts(block)
     if parts == 1 and not sharding.mesh.explicit_axes:
-        return sketch._apply(block, start)
+        return sketch.apply_dense(block, start)
 
     def total(sketch: Sketch, block: jax.Array, start: jax.Array | None) -> jax.Array:
         starts = jax.lax.iota(position_dtype(sketch.shape[1]), parts) * (len(block) // parts)
         starts += 0 if start is None else start
-        return jax.vmap(sketch._apply)(block.reshape(parts, -1, block.shape[1]), starts).sum(0)
+        return jax.vmap(sketch.apply_dense)(block.reshape(parts, -1, block.shape[1]), starts).sum(0)
 
     return with_automatic_axes(total, sketch, block, start, layout=jax.P(None, sharding.spec[1]))
 
@@ -245,7 +267,7 @@ def _todense(sketch: Sketch, dtype: np.dtype) -> jax.Array:
     return sketch._todense(dtype)
 
 
-@checked_pytree
+@dataclasses.dataclass(frozen=True, eq=False)
 class Oblivious(Sketch):
     """A sketch that its key and sizes determine."""
 
@@ -269,7 +291,7 @@ class Oblivious(Sketch):
         return sum((start.astype(dtype) for start in starts if start is not None), local)
 
 
-@checked_pytree
+@pytree
 class Transposed:
     """`S.T`."""
 
@@ -295,8 +317,11 @@ class Transposed:
     def __rmatmul__(self, other: Any) -> jax.Array:
         return _call(_forward, self.T, self.T._operand(other, "A", 1, -1), None, flip=True)
 
+    def __reduce__(self) -> Any:
+        return operator.attrgetter("T"), (self.T,)
 
-@checked_pytree
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Composed(Sketch):
     """`outer @ inner`. Its weights are those of `outer`."""
 
@@ -328,17 +353,28 @@ class Composed(Sketch):
         return self.outer.signed or self.inner.signed
 
     @property
+    def power(self) -> float | None:  # type: ignore[override]
+        return _common_power(self.outer.power, self.inner.power)
+
+    @property
+    def unbiased(self) -> bool:  # type: ignore[override]
+        return self.outer.unbiased and self.inner.unbiased
+
+    def __reduce__(self) -> Any:
+        return operator.matmul, (self.outer, self.inner)
+
+    @property
     def weights(self) -> jax.Array:
         return self.outer.weights
 
-    def _apply(self, block: jax.Array, start: jax.Array | None) -> jax.Array:
-        return self.outer._apply(self.inner._apply(block, start), None)
+    def apply_dense(self, block: jax.Array, start: jax.Array | None) -> jax.Array:
+        return self.outer.apply_dense(self.inner.apply_dense(block, start), None)
 
-    def _apply_sparse(self, block: Sparse, start: jax.Array | None) -> jax.Array:
-        return self.outer._apply(self.inner._apply_sparse(block, start), None)
+    def apply_sparse(self, block: Sparse, start: jax.Array | None) -> jax.Array:
+        return self.outer.apply_dense(self.inner.apply_sparse(block, start), None)
 
 
-@checked_pytree
+@dataclasses.dataclass(frozen=True, eq=False)
 class Scaled(Sketch):
     """`sketch.scaled()`."""
 
@@ -352,11 +388,29 @@ class Scaled(Sketch):
     def signed(self) -> bool:  # type: ignore[override]
         return self.sketch.signed
 
+    @property
+    def power(self) -> float | None:  # type: ignore[override]
+        return _common_power(2.0, self.sketch.power)
+
+    @property
+    def unbiased(self) -> bool:  # type: ignore[override]
+        return self.sketch.unbiased
+
+    def __reduce__(self) -> Any:
+        return operator.methodcaller("scaled"), (self.sketch,)
+
     def _scale(self, rows: jax.Array) -> jax.Array:
         return jnp.sqrt(self.sketch.weights).astype(rows.dtype)[:, None] * rows
 
-    def _apply(self, block: jax.Array, start: jax.Array | None) -> jax.Array:
-        return self._scale(self.sketch._apply(block, start))
+    def apply_dense(self, block: jax.Array, start: jax.Array | None) -> jax.Array:
+        return self._scale(self.sketch.apply_dense(block, start))
 
-    def _apply_sparse(self, block: Sparse, start: jax.Array | None) -> jax.Array:
-        return self._scale(self.sketch._apply_sparse(block, start))
+    def apply_sparse(self, block: Sparse, start: jax.Array | None) -> jax.Array:
+        return self._scale(self.sketch.apply_sparse(block, start))
+
+
+def _common_power(first: float | None, second: float | None) -> float | None:
+    """The power that both preserve. NaN equals no loss's."""
+    if first is None or second is None:
+        return second if first is None else first
+    return first if first == second else math.nan

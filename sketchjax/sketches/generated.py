@@ -1,5 +1,6 @@
 """Dense sketches, whose entries are generated one block at a time."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -8,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from sketchjax.internals import is_traced
 from sketchjax.linalg.blocking import block_length
 from sketchjax.linalg.dense import transposed_dot
 from sketchjax.linalg.loops import accumulate
 from sketchjax.linalg.sparse import Sparse
-from sketchjax.sketches.base import Oblivious, checked_pytree
+from sketchjax.sketches.base import Oblivious
 from sketchjax.sketches.hashing import as_uniform, counter, random_bits, seed_at, seed_of
-from sketchjax.tracing import is_traced
 
 
 class Generated(Oblivious):
@@ -30,11 +31,11 @@ class Generated(Oblivious):
         seed = lax.optimization_barrier(seed_at(seed_of(self.key, use, self.m), positions[:, None]))
         return as_uniform(random_bits(seed, outputs[None]), dtype)
 
-    def _apply(self, block: jax.Array, start: jax.Array | None) -> jax.Array:
+    def apply_dense(self, block: jax.Array, start: jax.Array | None) -> jax.Array:
         length = block_length(len(block), self.m + block.shape[1], block.dtype, at_least=256)
         return accumulate(_add_rows, (self.m, block.shape[1]), length, (self, start), block)
 
-    def _apply_sparse(self, block: Sparse, start: jax.Array | None) -> jax.Array:
+    def apply_sparse(self, block: Sparse, start: jax.Array | None) -> jax.Array:
         """A few rows of S at a time, each of which costs one pass over the entries."""
         count, d = len(block.values), block.shape[1]
         positions = self._positions(block.rows if count < block.shape[0] else block.shape[0], start)
@@ -60,7 +61,7 @@ def _add_rows(context: Any, total: jax.Array, block: jax.Array, offset: jax.Arra
     return total + transposed_dot(sketch._entries(positions, counter(sketch.m), block.dtype), block)
 
 
-@checked_pytree
+@dataclasses.dataclass(frozen=True, eq=False)
 class Gaussian(Generated):
     """Independent N(0, 1/m) entries, so that E[SᵀS] = I.
 
@@ -74,7 +75,7 @@ class Gaussian(Generated):
         return lax.erf_inv(uniforms) * math.sqrt(2 / self.m)
 
 
-@checked_pytree
+@dataclasses.dataclass(frozen=True, eq=False)
 class Stable(Generated):
     """Independent standard symmetric p-stable entries, for 0 < p ≤ 2.
 
@@ -85,6 +86,12 @@ class Stable(Generated):
     """
 
     p: Any = 1.0
+
+    unbiased = False
+
+    @property
+    def power(self) -> float:  # type: ignore[override]
+        return self.p
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -12,11 +12,11 @@ from jax import lax
 
 from sketchjax.boundary import public
 from sketchjax.inputs import compute_dtype, numeric
+from sketchjax.internals import multilinear
 from sketchjax.linalg.blocking import block_length, hadamard_radix, has_cache_blocks, is_sharded
 from sketchjax.linalg.dense import dot
 from sketchjax.linalg.indexing import rows_at
 from sketchjax.linalg.loops import assemble, fold
-from sketchjax.linalg.multilinear import multilinear
 from sketchjax.linalg.sharding import with_automatic_axes
 from sketchjax.linalg.transfer import on_device
 

@@ -1,5 +1,6 @@
 """Sketches that add each row, with a random sign, into a few random buckets."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from sketchjax.inputs import as_size, compute_dtype
+from sketchjax.internals import is_eager, multilinear
 from sketchjax.linalg.blocking import (
     block_length,
     is_sharded,
@@ -20,12 +22,10 @@ from sketchjax.linalg.blocking import (
 from sketchjax.linalg.dense import transposed_dot
 from sketchjax.linalg.indexing import add_at, pick, rows_at
 from sketchjax.linalg.loops import accumulate, fold
-from sketchjax.linalg.multilinear import multilinear
 from sketchjax.linalg.sparse import Sparse, entry_block_length
 from sketchjax.linalg.transfer import ALIGNMENT, on_device
-from sketchjax.sketches.base import Oblivious, checked_pytree
+from sketchjax.sketches.base import Oblivious, Read
 from sketchjax.sketches.hashing import as_sign, below, random_bits, seed_at, seed_of
-from sketchjax.tracing import is_eager
 
 # Sums of one sign grow and then cancel. This many terms leave float32 about five digits.
 _LONGEST_FLOAT32_SUM = 1024
@@ -71,7 +71,7 @@ class Hashed(Oblivious):
         halves = table.reshape(-1, self.m, 2, table.shape[1])
         return (halves[:, :, 0] - halves[:, :, 1]).sum(0) * self._nonzeros**-0.5
 
-    def _apply(self, block: jax.Array, start: jax.Array | None) -> jax.Array:
+    def apply_dense(self, block: jax.Array, start: jax.Array | None) -> jax.Array:
         count, d = block.shape
         shape = self._table_shape(count, d, block.dtype)
         if self._nonzeros == 1:
@@ -91,10 +91,20 @@ class Hashed(Oblivious):
         length = block_length(count, 4 * d, matrix.dtype, at_least=64)
         return self._read_table(accumulate(_add_rows, shape, length, (self, None), matrix, axis=1))
 
-    def _apply_sparse(self, block: Sparse, start: jax.Array | None) -> jax.Array:
+    def apply_sparse(self, block: Sparse, start: jax.Array | None) -> jax.Array:
         context = self, start, block.rows, block.columns
         shape, length = (self.m, block.shape[1]), entry_block_length(block.values)
         return accumulate(_add_entries, shape, length, context, block.values) * self._nonzeros**-0.5
+
+    def _apply_computed(self, read: Read, d: int, dtype: Any) -> jax.Array:
+        length = block_length(self.n, 4 * d, dtype, at_least=64)
+
+        def add(table: jax.Array, offset: jax.Array, fresh: jax.Array) -> jax.Array:
+            block = jnp.where(fresh[:, None], read(offset, length), 0)
+            return _add_rows((self, None), table, block, offset)
+
+        table = jnp.zeros(self._table_shape(self.n, d, dtype), dtype)
+        return self._read_table(fold(add, table, self.n, length))
 
     def _multiply(self, operand: Any, start: Any) -> jax.Array:
         """JAX copies a NumPy array that is not aligned, which takes longer than sketching it.
@@ -110,23 +120,6 @@ class Hashed(Oblivious):
         parts = view, operand[row:-1, :column], operand[edges]
         placed = (on_device(part, operand.dtype) for part in parts)
         return _apply_parts(self, *placed, edges, start)
-
-
-def sketch_of_blocks(
-    sketch: Hashed, read: Callable[[jax.Array, int], jax.Array], d: int, dtype: Any
-) -> jax.Array:
-    """S @ A for an n×d matrix that is never formed: `read(offset, length)` gives its rows.
-
-    It is not for differentiation.
-    """
-    length = block_length(sketch.n, 4 * d, dtype, at_least=64)
-
-    def add(table: jax.Array, offset: jax.Array, fresh: jax.Array) -> jax.Array:
-        block = jnp.where(fresh[:, None], read(offset, length), 0)
-        return _add_rows((sketch, None), table, block, offset)
-
-    table = jnp.zeros(sketch._table_shape(sketch.n, d, dtype), dtype)
-    return sketch._read_table(fold(add, table, sketch.n, length))
 
 
 def _aligned_corner(array: Any) -> tuple[int, int] | None:
@@ -152,9 +145,9 @@ def _apply_parts(
 ) -> jax.Array:
     """Each row of `view` holds the rest of the row that `left` begins, then some of the next."""
     first = sketch._positions(1, start)[0] + (len(edges) - 1)
-    total = sketch._apply(view, first)
+    total = sketch.apply_dense(view, first)
     if left.shape[1]:
-        total = jnp.hstack([sketch._apply(left, first), total[:, : -left.shape[1]]])
+        total = jnp.hstack([sketch.apply_dense(left, first), total[:, : -left.shape[1]]])
 
     def add(nonzero: Any, total: jax.Array) -> jax.Array:
         slots = sketch._slots(sketch._positions(edge_rows, start), nonzero)
@@ -205,7 +198,7 @@ def _slot_between(low: Any, high: Any, bits: jax.Array) -> jax.Array:
     return (2 * low + below(bits, 2 * (high - low))).astype(jnp.int32)
 
 
-@checked_pytree
+@dataclasses.dataclass(frozen=True, eq=False)
 class CountSketch(Hashed):
     """Each of the n rows goes to one of m buckets, with a random sign.
 
@@ -218,7 +211,7 @@ class CountSketch(Hashed):
         return _slot_between(0, self.m, random_bits(seed_of(self.key, "count", self.m), positions))
 
 
-@checked_pytree
+@dataclasses.dataclass(frozen=True, eq=False)
 class SparseSign(Hashed):
     """Each column has `nnz_per_column` entries ±1/√nnz_per_column, in different rows.
 
@@ -245,7 +238,7 @@ class SparseSign(Hashed):
         return _slot_between(low, high, random_bits(seed, positions))
 
 
-@checked_pytree
+@dataclasses.dataclass(frozen=True, eq=False)
 class MSketch(Hashed):
     """Clarkson and Woodruff's one sketch for every nice loss, such as Huber, L1L2, Fair and L1.
 
@@ -254,12 +247,12 @@ class MSketch(Hashed):
     inverse of that probability. The first level keeps rare heavy rows, and the last is nearly a
     uniform sample.
 
-    The minimiser of Σ weights·M(S @ r) is within a constant factor of optimal for a symmetric loss
-    that grows between linearly and quadratically. That sum itself overstates the cost: threefold
-    for squares.
+    With about log n levels, the minimiser of Σ weights·M(S @ r) is within a constant factor of
+    optimal for a symmetric loss that grows between linearly and quadratically. For three there is
+    no such proof. That sum itself overstates the cost: threefold for squares.
     """
 
-    weighted = True
+    power, weighted, unbiased = None, True, False
 
     def _levels(self) -> tuple[list[int], np.ndarray]:
         """The first bucket of each level and the end of the last, and each level's probability."""

@@ -1,6 +1,7 @@
 """Leverage scores and Lewis weights, exact or estimated."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -13,17 +14,17 @@ from jax import lax
 
 from sketchjax.boundary import public
 from sketchjax.inputs import Matrix, as_key, as_matrix, compute_dtype, numeric
+from sketchjax.internals import is_eager, is_traced, standard_promotion
 from sketchjax.linalg.dense import Dense, dot, transposed_dot
 from sketchjax.linalg.sharding import with_automatic_axes
 from sketchjax.linalg.whitening import raw_design, whiten
 from sketchjax.options import as_flag
 from sketchjax.precision import host_precision
-from sketchjax.sketches.base import checked_pytree
 from sketchjax.sketches.hashed import Hashed
 from sketchjax.sketches.hashing import below, seed_at, seed_of
 from sketchjax.sketches.noise import probes
 from sketchjax.sketches.rows import Rows
-from sketchjax.tracing import is_eager, is_traced, standard_promotion, when
+from sketchjax.tracing import when
 
 T = TypeVar("T")
 
@@ -123,7 +124,7 @@ def _whitened(sketched: jax.Array, directions: jax.Array) -> jax.Array:
     return gain[:, None] * jax.scipy.linalg.solve_triangular(triangle, directions)
 
 
-@checked_pytree
+@dataclasses.dataclass(frozen=True, eq=False)
 class _Layers(Hashed):
     """Stacked CountSketches. One row in 32ʰ lands in layer h or a later one."""
 

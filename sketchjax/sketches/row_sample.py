@@ -1,5 +1,6 @@
 """Weighted samples of rows, and how they are drawn."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -9,17 +10,17 @@ import numpy as np
 
 from sketchjax.boundary import public
 from sketchjax.inputs import as_key, as_size, compute_dtype, numeric
+from sketchjax.internals import is_traced
 from sketchjax.linalg.sharding import running_total
 from sketchjax.linalg.sparse import Sparse
 from sketchjax.linalg.transfer import on_device, private_copy
-from sketchjax.sketches.base import Sketch, checked_pytree
+from sketchjax.sketches.base import Sketch
 from sketchjax.sketches.hashing import below, counter, random_bits, seed_of
-from sketchjax.tracing import is_traced
 
 _MAX_ROWS = 2**31 - 1
 
 
-@checked_pytree
+@dataclasses.dataclass(frozen=True, eq=False)
 class RowSample(Sketch):
     """The rows at `indices` out of n, unscaled. The samplers return one.
 
@@ -31,8 +32,7 @@ class RowSample(Sketch):
     row_weights: jax.Array
     n: int
 
-    weighted = True
-    signed = False
+    power, signed, weighted = None, False, True
 
     def __post_init__(self) -> None:
         indices, weights = numeric(self.indices, "indices"), numeric(self.row_weights, "weights")
@@ -58,6 +58,10 @@ class RowSample(Sketch):
     def weights(self) -> jax.Array:
         return self.row_weights
 
+    @property
+    def sampled_rows(self) -> jax.Array:
+        return self.indices
+
     def _within(self, take: Any, count: int, start: jax.Array | None) -> jax.Array:
         if start is None:
             return take(self.indices)
@@ -71,10 +75,10 @@ class RowSample(Sketch):
             return super()._multiply(operand, start)
         return on_device(operand[np.asarray(self.indices)], compute_dtype(operand))
 
-    def _apply(self, block: jax.Array, start: jax.Array | None) -> jax.Array:
+    def apply_dense(self, block: jax.Array, start: jax.Array | None) -> jax.Array:
         return self._within(block.__getitem__, len(block), start)
 
-    def _apply_sparse(self, block: Sparse, start: jax.Array | None) -> jax.Array:
+    def apply_sparse(self, block: Sparse, start: jax.Array | None) -> jax.Array:
         return self._within(block.take, block.shape[0], start)
 
 

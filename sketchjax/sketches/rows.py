@@ -14,7 +14,7 @@ from sketchjax.linalg.dense import dot, transposed_dot
 from sketchjax.linalg.indexing import pick, rows_at
 from sketchjax.linalg.loops import assemble, fold
 from sketchjax.linalg.sparse import Sparse
-from sketchjax.sketches.hashed import Hashed, sketch_of_blocks
+from sketchjax.sketches.base import Sketch
 from sketchjax.tracing import pytree
 
 # How many columns of a product with a sparse matrix exist at once.
@@ -50,7 +50,7 @@ class Rows:
     def rescaled(self, scale: jax.Array | None) -> "Rows":
         return dataclasses.replace(self, scale=scale)
 
-    def sketched(self, sketch: Hashed) -> jax.Array:
+    def sketched(self, sketch: Sketch) -> jax.Array:
         """`sketch @ self`."""
         if isinstance(self.matrix, Sparse):
             values, rows = self.matrix.values, self.matrix.rows
@@ -59,7 +59,7 @@ class Rows:
         elif is_sharded(self.matrix.values):
             total = sketch @ self._read(0, self.shape[0])
         else:
-            total = sketch_of_blocks(sketch, self._read, self.matrix.shape[1], self.dtype)
+            total = sketch._apply_computed(self._read, self.matrix.shape[1], self.dtype)
         if self.extra is None:
             return total
         return jnp.hstack([total, sketch @ _scaled(self.extra, self.scale)])

@@ -8,6 +8,7 @@ from jax import lax
 
 from sketchjax.boundary import public
 from sketchjax.inputs import Matrix, as_key, as_size, check_row_order, numeric
+from sketchjax.internals import is_eager
 from sketchjax.linalg.dense import Dense, dot, transposed_dot
 from sketchjax.linalg.programs import jit_on_any_mesh
 from sketchjax.linalg.transfer import on_device
@@ -23,7 +24,6 @@ from sketchjax.sketches.leverage import (
 from sketchjax.sketches.noise import probes
 from sketchjax.sketches.row_sample import RowSample, draw
 from sketchjax.sketches.rows import Rows
-from sketchjax.tracing import is_eager
 
 # Every row keeps some chance, or the cost of rows with score 0 would be left out.
 _UNIFORM_SHARE = 1 / 32

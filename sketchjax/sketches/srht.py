@@ -1,5 +1,6 @@
 """The subsampled randomised Hadamard transform."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -8,18 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from sketchjax.internals import multilinear
 from sketchjax.linalg.blocking import block_length
 from sketchjax.linalg.dense import dot
 from sketchjax.linalg.indexing import rows_at
 from sketchjax.linalg.loops import assemble, fold, unset
-from sketchjax.linalg.multilinear import multilinear
-from sketchjax.sketches.base import checked_pytree, position_dtype
+from sketchjax.sketches.base import position_dtype
 from sketchjax.sketches.generated import Generated
 from sketchjax.sketches.hadamard import hadamard_products
 from sketchjax.sketches.hashing import as_sign, counter, random_bits, seed_at, seed_of, shuffled
 
 
-@checked_pytree
+@dataclasses.dataclass(frozen=True, eq=False)
 class SRHT(Generated):
     """Random signs, the Hadamard transform of the next power of two, then m of its rows.
 
@@ -55,7 +56,7 @@ class SRHT(Generated):
         parity = lax.population_count(positions[:, None] & kept[None]) + flips[:, None]
         return as_sign(parity, dtype) * self.m**-0.5
 
-    def _apply(self, block: jax.Array, start: jax.Array | None) -> jax.Array:
+    def apply_dense(self, block: jax.Array, start: jax.Array | None) -> jax.Array:
         classes, outputs = self._classes, counter(self.m)
         turns = -(-self.m // classes)
         high = self._high_bits(counter(classes)[:, None], counter(turns)[None])

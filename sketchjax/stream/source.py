@@ -14,11 +14,11 @@ from tqdm.auto import tqdm
 
 from sketchjax.boundary import callers_settings, under
 from sketchjax.inputs import check_row_order
+from sketchjax.internals import is_eager
 from sketchjax.precision import host_precision
 from sketchjax.regression.inference import cluster_labels
 from sketchjax.stream.layout import Layout
 from sketchjax.stream.rows import Rows, count, regroup, take
-from sketchjax.tracing import is_eager
 
 _REPEAT = "every pass must give the same blocks in the same order"
 
