@@ -97,8 +97,8 @@ class RobustPCA(Components):
     def _coordinates(self, X: Any) -> np.ndarray:
         if isinstance(self._result, Subspace):
             return super()._coordinates(X)
-        turn = self._result.right[:, : X.shape[1]] @ self.components_.T
-        return self._by_entries(LowRank.transform, X) @ turn
+        rotation = self._result.right[:, : X.shape[1]] @ self.components_.T
+        return self._by_entries(LowRank.transform, X) @ rotation
 
     def _by_entries(self, method: Any, X: Any) -> np.ndarray:
         """`method` of the fit for the rows of X, which need the columns that the fit was given."""

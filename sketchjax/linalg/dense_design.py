@@ -41,6 +41,10 @@ class DenseDesign(Design):
         return self.blocks == 1 and not is_sharded(self.matrix.values)
 
     @property
+    def has_cheap_rows(self) -> bool:
+        return True
+
+    @property
     def strips(self) -> int:
         return -(-self.shape[0] // self._strip_length(None))
 

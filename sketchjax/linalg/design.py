@@ -50,6 +50,11 @@ class Design:
         return False
 
     @property
+    def has_cheap_rows(self) -> bool:
+        """Whether `take` costs far less than a pass, so that work on a sample saves time."""
+        return False
+
+    @property
     def strips(self) -> int:
         """Into how many strips a pass with a `stride` is split. It reads every `stride`-th."""
         return 1

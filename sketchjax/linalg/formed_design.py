@@ -6,7 +6,7 @@ from typing import Any, Self
 import jax
 from jax import lax
 
-from sketchjax.linalg.blocking import is_sharded, worth_transposing
+from sketchjax.linalg.blocking import worth_transposing
 from sketchjax.linalg.dense import dot
 from sketchjax.linalg.dense_design import DenseDesign
 from sketchjax.linalg.design import Design
@@ -38,12 +38,11 @@ class FormedDesign(DenseDesign):
 
 def formed(design: Design) -> Design:
     """`design` for a solver that multiplies by it many times."""
-    small = design.blocks == 1 and worth_transposing(design.shape, design.dtype)
-    if not (small and isinstance(design, DenseDesign)) or is_sharded(design.matrix.values):
+    if not (design.is_small and worth_transposing(design.shape, design.dtype)):
         return design
     return FormedDesign(**vars(design), transposed=_transposed(design))
 
 
-def _transposed(design: DenseDesign) -> jax.Array:
+def _transposed(design: Design) -> jax.Array:
     # Without the barrier, XLA folds the transpose into the products.
     return lax.optimization_barrier(design.block(design.matrix.todense(), design.live).whole().T)

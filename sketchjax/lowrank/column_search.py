@@ -114,12 +114,12 @@ def select(
     complete = size >= default_size(d, rank)
     rounds = max(full if complete else min(full, size // width), 1)
 
-    def one_round(state: tuple[jax.Array, jax.Array], turn: jax.Array) -> tuple[tuple, jax.Array]:
+    def one_round(state: tuple[jax.Array, jax.Array], number: jax.Array) -> tuple[tuple, jax.Array]:
         active, _ = state
         left = active.sum() - width
         # If the last round's leftovers cannot all be kept, they count too.
-        retired = jnp.where(complete | (turn < rounds - 1), left - left // 2, left) + width
-        round_key = jax.random.fold_in(key, turn)
+        retired = jnp.where(complete | (number < rounds - 1), left - left // 2, left) + width
+        round_key = jax.random.fold_in(key, number)
         noise = jnp.abs(gaussian(round_key, _DRAWS, d, columns.dtype))
         draws = lax.top_k(jnp.where(active, noise, -1), width)[1]
 

@@ -16,7 +16,7 @@ from sketchjax.lowrank.goal import Goal, Options
 from sketchjax.lowrank.points import Flat, Points, safe_sqrt
 from sketchjax.lowrank.tall import orthonormal
 from sketchjax.lowrank.triplets import small_svd
-from sketchjax.lowrank.view import View, unit_near
+from sketchjax.lowrank.view import CenteredMatrix, unit_near
 from sketchjax.sketches.leverage import lewis_step
 from sketchjax.sketches.row_sample import draw
 from sketchjax.status import gated, nan_if_failed, report
@@ -66,7 +66,7 @@ def _weak_coreset(
 ) -> tuple[jax.Array, jax.Array]:
     unit, code = point_setup.screened(matrix, options)
     matrix = gated(code == 0, matrix)
-    rows, goal, _ = point_setup.prepared(View(matrix, None, unit), options)
+    rows, goal, _ = point_setup.prepared(CenteredMatrix(matrix, None, unit), options)
     return nan_if_failed(code, moving_span(coreset_rows(key, rows, goal, rank, size))[0]), code
 
 

@@ -12,7 +12,7 @@ from sketchjax.lowrank.goal import Goal, rough_spread, spread_of
 from sketchjax.status import Status, status_of
 from sketchjax.tracing import select, when
 
-_REACH = 100  # in levels
+_CUTOFF = 100  # in levels
 
 
 class Residuals(NamedTuple):
@@ -37,9 +37,9 @@ class Problem(Protocol):
     def residuals(self, point: Any) -> Residuals: ...
 
     def improve(
-        self, point: Any, cache: Any, goal: Goal, level: jax.Array, warm: Any, reach: jax.Array
+        self, point: Any, cache: Any, goal: Goal, level: jax.Array, warm: Any, cutoff: jax.Array
     ) -> Move:
-        """One step. `warm` is as in `Goal.weight`, and weights may fade beyond `reach`."""
+        """One step. `warm` is as in `Goal.weight`, and weights may fade beyond `cutoff`."""
 
     def retract(self, point: Any) -> Any:
         """The same model in the form that `improve` expects."""
@@ -112,12 +112,12 @@ def descend(
         warm = (first_share >= 1) & (share > 1 / 32)
 
         # While the residuals collapse towards an exact fit, gross errors are known for what they
-        # are. Their pull then fades faster than the loss would let it, which saves steps.
+        # are. Their influence then fades faster than the loss would let it, which saves steps.
         collapsing = (guide < 0.3 * state.guide) & (level > goal.resolution) & (share >= 1)
-        reach = jnp.where(collapsing & ~first & goal.robust, _REACH * level, jnp.inf)
-        move = problem.improve(state.trial, cache, goal, level, warm, reach)
-        pull = mass * goal.weight(r, level, warm) * jnp.abs(r)
-        budget = (pull * jnp.minimum(jnp.abs(r), jnp.maximum(goal.typical, spread))).sum()
+        cutoff = jnp.where(collapsing & ~first & goal.robust, _CUTOFF * level, jnp.inf)
+        move = problem.improve(state.trial, cache, goal, level, warm, cutoff)
+        influence = mass * goal.weight(r, level, warm) * jnp.abs(r)
+        budget = (influence * jnp.minimum(jnp.abs(r), jnp.maximum(goal.typical, spread))).sum()
         noise = ((4 + last.steps / 4) * eps) ** 2 * move.size
         slack = jnp.where(goal.kinked, 0.05, 10 * goal.tol) * level + goal.resolution / 2
         settled = arrived & ((drift <= slack) | first & ~jnp.asarray(goal.estimates_scale))

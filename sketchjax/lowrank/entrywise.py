@@ -283,9 +283,9 @@ def _principal(point: Factors, like: jax.Array | None) -> tuple[jax.Array, jax.A
     """`left` and `right` of the result: the SVD of the product, differentiably."""
     basis = spanning(point.right)[0]
     left = dot(point.left, transposed_dot(point.right, basis))
-    turn = small_svd(left).V
-    turn *= stable_signs(lax.stop_gradient(dot(basis, turn)), like)
-    return dot(left, turn), dot(basis, turn).T
+    rotation = small_svd(left).V
+    rotation *= stable_signs(lax.stop_gradient(dot(basis, rotation)), like)
+    return dot(left, rotation), dot(basis, rotation).T
 
 
 @jit_on_any_mesh()

@@ -35,22 +35,27 @@ def _pairs(factor: jax.Array) -> jax.Array:
     return factor[:, first] * factor[:, second]
 
 
-def _solve(packed: jax.Array, forces: jax.Array) -> jax.Array:
-    """For each row of `forces`, the solution with that row's packed Gram matrix."""
-    k = forces.shape[1]
+def _solve(packed: jax.Array, gradients: jax.Array) -> jax.Array:
+    """For each row of `gradients`, the solution with that row's packed Gram matrix."""
+    k = gradients.shape[1]
     place = np.zeros((k, k), np.int32)
     place[np.triu_indices(k)] = np.arange(packed.shape[1])
-    return solve_many(packed.T[np.maximum(place, place.T)], forces.T[:, None])[:, 0].T
+    return solve_many(packed.T[np.maximum(place, place.T)], gradients.T[:, None])[:, 0].T
 
 
 def _quadratic(
-    block: Block, fit: jax.Array, goal: Goal, level: jax.Array, warm: Any = False, reach: Any = None
+    block: Block,
+    fit: jax.Array,
+    goal: Goal,
+    level: jax.Array,
+    warm: Any = False,
+    cutoff: Any = None,
 ) -> tuple[jax.Array, jax.Array]:
     """The slope and the curvature at each entry of the quadratic that stands in for the loss."""
     r = block.values - fit
     weight = goal.weight(r, level, warm)
-    if reach is not None:
-        weight /= jnp.maximum(jnp.abs(r) * (1 / reach), 1)
+    if cutoff is not None:
+        weight /= jnp.maximum(jnp.abs(r) * (1 / cutoff), 1)
     return block.weighted(weight * r), block.weighted(goal.curvature(r, level, weight))
 
 
@@ -80,7 +85,13 @@ class Factorisation:
         return Residuals(values - fit, weights, values != 0)
 
     def improve(
-        self, point: Factors, cache: None, goal: Goal, level: jax.Array, warm: Any, reach: jax.Array
+        self,
+        point: Factors,
+        cache: None,
+        goal: Goal,
+        level: jax.Array,
+        warm: Any,
+        cutoff: jax.Array,
     ) -> Move:
         """One pass: step each row of the left factor, and gather what the right one needs."""
         right = self._right(point)
@@ -88,17 +99,17 @@ class Factorisation:
 
         def visit(block: Block, left: jax.Array) -> tuple[Any, jax.Array]:
             fit, fresh = dot(left, right.T), block.fresh
-            slope, curvature = _quadratic(block, fit, goal, level, warm, reach)
-            gram, force = dot(curvature, pairs), dot(slope, right)
-            step = _solve(gram, force)
-            gain, size = (step * force * fresh).sum(), (_size(gram, left) * fresh[:, 0]).sum()
+            slope, curvature = _quadratic(block, fit, goal, level, warm, cutoff)
+            gram, downhill = dot(curvature, pairs), dot(slope, right)
+            step = _solve(gram, downhill)
+            gain, size = (step * downhill * fresh).sum(), (_size(gram, left) * fresh[:, 0]).sum()
             cost = jnp.zeros_like(gain)
             if goal.may_be_steep:
                 cost = (block.weighted(goal.cost(block.values - fit, level)) * fresh).sum()
             left += step
             if self.basis is not None:
                 return (gain, size, cost, None), left
-            slope, curvature = _quadratic(block, dot(left, right.T), goal, level, warm, reach)
+            slope, curvature = _quadratic(block, dot(left, right.T), goal, level, warm, cutoff)
             # An explicit transpose of the small side is much the faster product on a CPU.
             small = lax.optimization_barrier(((_pairs(left) * fresh).T, (left * fresh).T))
             return (gain, size, cost, (dot(small[0], curvature), dot(small[1], slope))), left
@@ -182,21 +193,21 @@ def fit_rows(
                 now = jnp.where(goal.steep & goal.homogeneous, largest, now)
             slope, curvature = _quadratic(block, fit, goal, now, warm)
             if goal.may_be_steep:
-                # Newton's method starts from least squares, and must not leave its reach.
+                # Newton's method starts from least squares, and must not stray far from it.
                 plain = goal.steep & (count == 0)
                 slope = jnp.where(plain, block.weighted(block.values), slope)
                 curvature = jnp.where(plain, block.weighted(jnp.ones_like(fit)), curvature)
-            gram, force = dot(curvature, pairs), dot(slope, basis)
-            step = _solve(gram, force)
+            gram, downhill = dot(curvature, pairs), dot(slope, basis)
+            step = _solve(gram, downhill)
             budget = (jnp.abs(slope) * jnp.minimum(jnp.abs(block.values - fit), goal.typical)).sum(
                 1
             )
-            small = (step * force).sum(1) <= goal.tol**2 * budget + (8 * eps) ** 2 * _size(
+            small = (step * downhill).sum(1) <= goal.tol**2 * budget + (8 * eps) ** 2 * _size(
                 gram, coef
             )
             if goal.may_be_steep:
-                reach = jnp.abs(dot(step, basis.T)).max(1, keepdims=True) / largest
-                step /= jnp.where(goal.steep & ~plain, jnp.maximum(2 * reach, 1), 1)
+                growth = jnp.abs(dot(step, basis.T)).max(1, keepdims=True) / largest
+                step /= jnp.where(goal.steep & ~plain, jnp.maximum(2 * growth, 1), 1)
             arrived = (~jnp.asarray(goal.robust) | (wide <= level)) & (goal.loss.convex | ~warm)
             return (
                 jnp.where(done, coef, coef + step),
@@ -216,5 +227,5 @@ def balanced(point: Factors) -> Factors:
     """The same product with an orthonormal right factor, and orthogonal columns on the left."""
     basis = orthonormal(point.right)
     left = dot(point.left, transposed_dot(point.right, basis))
-    turn = tall_svd(left)[2]
-    return Factors(dot(basis, turn), dot(left, turn))
+    rotation = tall_svd(left)[2]
+    return Factors(dot(basis, rotation), dot(left, rotation))

@@ -14,7 +14,7 @@ from sketchjax.linalg.triangular import by_elimination
 from sketchjax.lowrank import lanczos
 from sketchjax.lowrank.tall import graded_svd, gram_of, orthonormal, orthonormal_by_gram
 from sketchjax.lowrank.triplets import Triplets, small_svd, with_derivatives
-from sketchjax.lowrank.view import View, unit_near
+from sketchjax.lowrank.view import CenteredMatrix, unit_near
 from sketchjax.sketches import Sketch, SparseSign
 from sketchjax.sketches.noise import gaussian
 from sketchjax.status import gated
@@ -40,7 +40,9 @@ def default_sketch(key: jax.Array, m: int, n: int, rank: int) -> Sketch | None:
     return SparseSign(key, m, n, copies) if m < n else None
 
 
-def _normalised(view: View, sketch: Sketch | None) -> tuple[View, jax.Array, jax.Array]:
+def _normalised(
+    view: CenteredMatrix, sketch: Sketch | None
+) -> tuple[CenteredMatrix, jax.Array, jax.Array]:
     """The view in units where squares neither overflow nor underflow, and its sketch."""
     sketched = view.sketched(sketch)
     finite = jnp.isfinite(sketched).all()
@@ -61,8 +63,8 @@ def _svd_by_gram(Y: jax.Array, rank: int) -> Triplets:
     # A column that nearly depends on the ones before it holds only rounding errors.
     floor = min(1e-3, eps ** (1 / 3))
     whiten = inverse[:, None] * by_elimination(gram * inverse * inverse[:, None], floor)
-    V, s, turn = graded_svd(dot(gram, whiten), lengths.min() < eps**0.25 * lengths.max())
-    mix = dot(whiten, turn[:, :rank])
+    V, s, rotation = graded_svd(dot(gram, whiten), lengths.min() < eps**0.25 * lengths.max())
+    mix = dot(whiten, rotation[:, :rank])
     # Past the rank of Y, the columns of U come out short.
     short = (mix * dot(gram, mix)).sum(0) < 0.99
     # Where the columns of Y cancel, they magnify the Gram matrix's errors.
@@ -72,20 +74,20 @@ def _svd_by_gram(Y: jax.Array, rank: int) -> Triplets:
 
 
 def _moving_svd(Y: jax.Array, rank: int) -> Triplets:
-    return with_derivatives(View(Dense(Y)), _svd_by_gram(Y, rank))
+    return with_derivatives(CenteredMatrix(Dense(Y)), _svd_by_gram(Y, rank))
 
 
-def two_pass(view: View, rank: int, sketch: Sketch | None) -> Outcome:
+def two_pass(view: CenteredMatrix, rank: int, sketch: Sketch | None) -> Outcome:
     """Sarlós: the best rank-k approximation inside the row space of S @ A."""
     view, sketched, finite = _normalised(view, sketch)
     basis = small_svd(sketched).V
     Y = view.times(basis)
     finite &= jnp.isfinite(Y.sum())
-    U, s, turn = _moving_svd(jnp.where(finite, Y, 0), rank)
-    return Outcome(Triplets(U, s * view.unit, dot(basis, turn)), finite, finite, jnp.int32(2))
+    U, s, rotation = _moving_svd(jnp.where(finite, Y, 0), rank)
+    return Outcome(Triplets(U, s * view.unit, dot(basis, rotation)), finite, finite, jnp.int32(2))
 
 
-def one_pass(key: jax.Array, view: View, rank: int, sketch: Sketch | None) -> Outcome:
+def one_pass(key: jax.Array, view: CenteredMatrix, rank: int, sketch: Sketch | None) -> Outcome:
     """Clarkson and Woodruff: X @ SA for the rank-k X that minimises ‖X @ SAR − AR‖."""
     n, d = view.shape
     view, sketched, finite = _normalised(view, sketch)
@@ -100,17 +102,17 @@ def one_pass(key: jax.Array, view: View, rank: int, sketch: Sketch | None) -> Ou
     else:
         Y = dot(view.T.sketched(right).T, core.V)
     finite &= jnp.isfinite(Y.sum())
-    U, s, turn = _moving_svd(jnp.where(finite, Y, 0), rank)
+    U, s, rotation = _moving_svd(jnp.where(finite, Y, 0), rank)
     live = core.s > 4 * jnp.finfo(view.dtype).eps * core.s[0]
     inverse = jnp.where(live, 1 / jnp.where(live, core.s, 1), 0)
-    rows = transposed_dot(dot(core.U * inverse, turn * s), sketched)
+    rows = transposed_dot(dot(core.U * inverse, rotation * s), sketched)
     last = small_svd(rows)
     return Outcome(
         Triplets(dot(U, last.U), last.s * view.unit, last.V), finite, finite, jnp.int32(1)
     )
 
 
-def _sketched_vectors(key: jax.Array, view: View, rank: int, sketch: Sketch) -> jax.Array:
+def _sketched_vectors(key: jax.Array, view: CenteredMatrix, rank: int, sketch: Sketch) -> jax.Array:
     """Roughly the leading right singular vectors of S @ A."""
     sketched = _normalised(view, sketch)[1]
 
@@ -122,7 +124,7 @@ def _sketched_vectors(key: jax.Array, view: View, rank: int, sketch: Sketch) -> 
 
 
 def _in_safe_units(
-    view: View, block: jax.Array, unit: jax.Array
+    view: CenteredMatrix, block: jax.Array, unit: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """`gram_products` of view/unit, and the unit. Zero means that it is still to be chosen.
 
@@ -143,7 +145,7 @@ def _in_safe_units(
 
 def leading_triplets(
     key: jax.Array,
-    view: View,
+    view: CenteredMatrix,
     rank: int,
     known: jax.Array | None = None,
     tol: jax.Array | float = lanczos.DEFAULT_TOL,
@@ -166,16 +168,16 @@ def leading_triplets(
     basis = 1.5 * state.V - dot(state.V, transposed_dot(state.V, state.V)) / 2
     Y = dataclasses.replace(view, unit=view.unit * unit).times(basis)
     finite = jnp.isfinite(state.s[0] * unit)
-    U, s, turn = _svd_by_gram(jnp.where(finite, Y, 0), rank)
+    U, s, rotation = _svd_by_gram(jnp.where(finite, Y, 0), rank)
     finite &= jnp.isfinite(s[0] * unit)
-    V = dot(basis, turn)
+    V = dot(basis, rotation)
     found = Triplets(V, s, U) if flip else Triplets(U, s, V)
     return Outcome(found, finite, state.done, state.steps + 1), unit
 
 
 def iterate(
     key: jax.Array,
-    view: View,
+    view: CenteredMatrix,
     rank: int,
     sketch: Sketch | None,
     known: jax.Array | None,

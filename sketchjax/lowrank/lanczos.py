@@ -103,8 +103,8 @@ def iterate(
     """Take a number of `steps` in the range given. `products(block, carry)` gives the two sums."""
 
     def step(both: tuple[State, T]) -> tuple[State, T]:
-        gram, pulled, carry = products(both[0].block, both[1])
-        return advance(both[0], gram, pulled, tol), carry
+        gram, product, carry = products(both[0].block, both[1])
+        return advance(both[0], gram, product, tol), carry
 
     def unfinished(both: tuple[State, T]) -> jax.Array:
         state = both[0]
@@ -114,16 +114,16 @@ def iterate(
     return lax.while_loop(unfinished, step, (state, carry))
 
 
-def advance(state: State, gram: jax.Array, pulled: jax.Array, tol: jax.Array | float) -> State:
-    """One step, from gram = Y.T @ Y and pulled = A.T @ Y. `s` is NaN unless they are finite.
+def advance(state: State, gram: jax.Array, product: jax.Array, tol: jax.Array | float) -> State:
+    """One step, from gram = Y.T @ Y and product = A.T @ Y. `s` is NaN unless they are finite.
 
     It is `done` when each of `s` is within the share `tol` of A's singular value, or of rounding.
     """
     (d, width), rank, kept = state.block.shape, len(state.s), len(state.energies)
     eps = jnp.finfo(gram.dtype).eps
     tol = jnp.clip(tol, _ROUNDINGS * eps, 1)
-    finite = jnp.isfinite(gram.sum() + pulled.sum())
-    gram, pulled = jnp.where(finite, gram, 0), jnp.where(finite, pulled, 0)
+    finite = jnp.isfinite(gram.sum() + product.sum())
+    gram, product = jnp.where(finite, gram, 0), jnp.where(finite, product, 0)
     lengths = jnp.concatenate([state.lengths, jnp.sqrt(jnp.abs(jnp.diagonal(gram)))])
     lengths = lax.top_k(lengths, rank)[0]
     largest = jnp.maximum(lengths[0], state.s[0])
@@ -131,16 +131,16 @@ def advance(state: State, gram: jax.Array, pulled: jax.Array, tol: jax.Array | f
     precise = _ROUNDINGS**2 * floor > tol * lengths[-1]
 
     filled = jnp.minimum(state.filled + width, d)
-    energies, turn = _ritz_pairs(state, gram, lengths[-1] + floor, precise)
+    energies, eigenvectors = _ritz_pairs(state, gram, lengths[-1] + floor, precise)
     live = jnp.arange(kept + width) < filled
-    energies, turn = energies * live, turn * live
+    energies, eigenvectors = energies * live, eigenvectors * live
     basis = jnp.hstack([state.ritz, state.block])
-    ritz, values = dot(basis, turn), _root(energies[:rank])
+    ritz, values = dot(basis, eigenvectors), _root(energies[:rank])
     after = state._replace(s=values, V=ritz[:, :rank], done=jnp.asarray(True), lengths=lengths)
     if width < d:
-        block = _extension(basis, pulled, d - filled)
-        residual = pulled - dot(basis, transposed_dot(basis, pulled))
-        coupling = dot(transposed_dot(block, residual), turn[kept:])
+        block = _extension(basis, product, d - filled)
+        residual = product - dot(basis, transposed_dot(basis, product))
+        coupling = dot(transposed_dot(block, residual), eigenvectors[kept:])
         # Nyström's approximation of AᵀA gains half a step. A shift above the errors steadies it.
         shift = floor * (_ROUNDINGS * lengths[-1] + floor)
         top = jnp.sqrt(jnp.maximum(energies[:width], 0) + shift)
@@ -148,7 +148,7 @@ def advance(state: State, gram: jax.Array, pulled: jax.Array, tol: jax.Array | f
         s = jnp.maximum(_root(s[:rank] ** 2 - shift), values)
         V = dot(jnp.hstack([ritz[:, :width], block]), mix[:, :rank])
 
-        bounds, probes = (s * (1 + tol)) ** 2 + floor**2, transposed_dot(turn, state.probes)
+        bounds, probes = (s * (1 + tol)) ** 2 + floor**2, transposed_dot(eigenvectors, state.probes)
         relative = energies / bounds[-1], coupling / bounds[-1]
         done = _are_upper_bounds(bounds / bounds[-1], *relative, probes, state.filled > 0)
         # A full basis restarts from its leading vectors. In the test for hidden values, the next
@@ -195,8 +195,8 @@ def _ritz_pairs(
     corner = (axes * jnp.sqrt(spread)).T * (lengths * present)
     known = jnp.diag(roots * (jnp.arange(kept) < state.filled))
     factor = jnp.block([[known, border.T], [jnp.zeros_like(border), corner]])
-    _, roots, turn = graded_svd(factor, precise)
-    return (roots - lift) * (roots + lift), turn
+    _, roots, eigenvectors = graded_svd(factor, precise)
+    return (roots - lift) * (roots + lift), eigenvectors
 
 
 def _extension(basis: jax.Array, columns: jax.Array, room: jax.Array) -> jax.Array:

@@ -13,7 +13,7 @@ from sketchjax.linalg.dense import Dense, dot
 from sketchjax.losses import traits_of
 from sketchjax.lowrank.goal import Goal, Options
 from sketchjax.lowrank.points import Points, safe_sqrt
-from sketchjax.lowrank.view import View, unit_near
+from sketchjax.lowrank.view import CenteredMatrix, unit_near
 from sketchjax.sketches import uniform_sample
 from sketchjax.sketches.row_sample import draw
 from sketchjax.status import Status, status_of
@@ -51,7 +51,7 @@ def explain(status_code: jax.Array, matrix: Matrix) -> str | None:
     )
 
 
-def medoid(key: jax.Array, view: View) -> jax.Array:
+def medoid(key: jax.Array, view: CenteredMatrix) -> jax.Array:
     """A central row: of a few random ones, the nearest to the others."""
     indices = uniform_sample(key, min(view.shape[0], 48), view.shape[0]).indices
     rows = view.matrix.take(indices)
@@ -61,14 +61,14 @@ def medoid(key: jax.Array, view: View) -> jax.Array:
     return rows[jnp.argmin(safe_sqrt(squares).sum(1))]
 
 
-def _varies(view: View) -> jax.Array:
+def _varies(view: CenteredMatrix) -> jax.Array:
     """Which columns may carry rounding errors of the size of the centre. Constant ones do not."""
     if not isinstance(view.matrix, Dense):
         return (view.matrix.nonzeros_by_column() > 0) | (view.shift != 0)
     return jnp.any(view.matrix.values[:: max(view.shape[0] // 256, 1)] != view.center, 0)
 
 
-def prepared(view: View, options: Options) -> tuple[Points, Goal, jax.Array]:
+def prepared(view: CenteredMatrix, options: Options) -> tuple[Points, Goal, jax.Array]:
     """The rows, the goal in their units, and their lengths."""
     rows = Points.of(view)
     view, lengths = rows.view, safe_sqrt(lax.stop_gradient(rows).squared_lengths())
@@ -90,5 +90,5 @@ def sampled(key: jax.Array, rows: Points, goal: Goal, lengths: jax.Array, count:
     sample = draw(key, count, costs / costs.mean() + weights / weights.mean())
     taken, beyond = sample.indices, jnp.broadcast_to(rows.beyond, lengths.shape)
     return Points(
-        View(Dense(rows.view.take(taken))), sample.weights * weights[taken], beyond[taken]
+        CenteredMatrix(Dense(rows.view.take(taken))), sample.weights * weights[taken], beyond[taken]
     )

@@ -13,7 +13,7 @@ from sketchjax.linalg.dense import Dense, dot, transposed_dot
 from sketchjax.lowrank.descent import Move, Residuals
 from sketchjax.lowrank.goal import Goal
 from sketchjax.lowrank.tall import orthonormal
-from sketchjax.lowrank.view import View
+from sketchjax.lowrank.view import CenteredMatrix
 from sketchjax.sketches.noise import probes
 from sketchjax.tracing import pytree
 
@@ -36,13 +36,13 @@ def safe_sqrt(x: jax.Array) -> jax.Array:
 class Points:
     """Weighted points. `beyond` is each one's squared distance to the space they are given in."""
 
-    view: View
+    view: CenteredMatrix
     weights: jax.Array | None = None
     beyond: jax.Array | float = 0.0
     stored: jax.Array | None = None  # for sparse rows, their squared lengths
 
     @classmethod
-    def of(cls, view: View, weights: jax.Array | None = None) -> "Points":
+    def of(cls, view: CenteredMatrix, weights: jax.Array | None = None) -> "Points":
         view = view.prepared()
         if isinstance(view.matrix, Dense):
             return cls(view, weights)
@@ -60,7 +60,7 @@ class Points:
         if not shifts:
             return self.stored
         center = sum(shifts[1:], shifts[0])
-        cross = View(view.matrix, None, view.unit).times(center[:, None])[:, 0]
+        cross = CenteredMatrix(view.matrix, None, view.unit).times(center[:, None])[:, 0]
         return jnp.maximum(self.stored - 2 * cross + (center**2).sum(), 0)
 
     def project(self, flat: Flat, basis_is_orthonormal: bool = True) -> tuple[jax.Array, jax.Array]:
@@ -100,7 +100,7 @@ class Points:
         goal: Goal,
         level: jax.Array,
         warm: bool,
-        reach: jax.Array,
+        cutoff: jax.Array,
     ) -> Move:
         """Regress the rows on their coordinates, with the weights of the loss."""
         Y, distances = cache
@@ -108,11 +108,11 @@ class Points:
         Y = _with_ones(Y, point)
         weighted = Y * self._weighted(weight)[:, None]
         gram = transposed_dot(weighted, Y)
-        pulled = self.view.transposed_times(weighted)
-        pulled -= 0 if point.offset is None else jnp.outer(point.offset, gram[:, -1])
-        force = self.tangent(point, _unpacked(pulled, point))
-        step = solve_many(gram, _packed(force).T).T
-        gain = (step * _packed(force)).sum()
+        product = self.view.transposed_times(weighted)
+        product -= 0 if point.offset is None else jnp.outer(point.offset, gram[:, -1])
+        downhill = self.tangent(point, _unpacked(product, point))
+        step = solve_many(gram, _packed(downhill).T).T
+        gain = (step * _packed(downhill)).sum()
         size = jnp.trace(gram[: point.basis.shape[1]])
         if point.offset is not None:
             size += gram[-1, -1] * (point.offset**2).sum()
@@ -129,7 +129,7 @@ class Points:
         view = self.view
         matrix = dataclasses.replace(view.matrix, values=view.matrix.values * (1 / view.unit))
         center, absorbed = jax.tree.map(lambda row: row / view.unit, (view.center, view.absorbed))
-        rows = dataclasses.replace(self, view=View(matrix, center, absorbed=absorbed))
+        rows = dataclasses.replace(self, view=CenteredMatrix(matrix, center, absorbed=absorbed))
         squares, pull_back = jax.vjp(lambda flat: rows.project(flat, False)[1], point)
         return pull_back(self._weighted(goal.weight(safe_sqrt(squares), level)) / 2)[0]
 
@@ -150,7 +150,7 @@ class Points:
         return lambda change: _unpacked(dot(_packed(change), inverse), point)
 
 
-def _squares(view: View, Y: jax.Array, flat: Flat) -> jax.Array:
+def _squares(view: CenteredMatrix, Y: jax.Array, flat: Flat) -> jax.Array:
     """Squared distances from the rows of a dense view to the points of `flat` at Y."""
     # Tied to the fit, neither can be spread over an n×d array ahead of a loop.
     tied = Y * view.unit, 1 / view.unit, view.center

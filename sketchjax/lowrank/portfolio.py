@@ -42,13 +42,13 @@ def best_local_optimum(key: jax.Array, problem: Factorisation, goal: Goal, rank:
         return entries.row_costs(left, right, lambda r, _: goal.cost(r, level)).sum()
 
     def attempt(state: tuple) -> tuple:
-        best, turn, _ = state
-        clip = jnp.where(clips[turn] > 0, clips[turn], 2 * best.spread + 1e3 * goal.resolution)
-        base = best.point._replace(left=best.point.left * (jnp.arange(rank) < kept[turn]))
+        best, number, _ = state
+        clip = jnp.where(clips[number] > 0, clips[number], 2 * best.spread + 1e3 * goal.resolution)
+        base = best.point._replace(left=best.point.left * (jnp.arange(rank) < kept[number]))
         clip = jnp.where(goal.robust, clip, jnp.inf)
-        start, clipped = _clipped_svd(jax.random.fold_in(key, turn), entries, base, clip)
+        start, clipped = _clipped_svd(jax.random.fold_in(key, number), entries, base, clip)
         # A clip that touches no entry would repeat the plain SVD.
-        steps = jnp.where((turn == 3) & ~clipped, 0, goal.max_steps)
+        steps = jnp.where((number == 3) & ~clipped, 0, goal.max_steps)
         found = descend(problem, dataclasses.replace(goal, max_steps=steps), start, 1)
         found = found._replace(point=balanced(found.point))
 
@@ -56,11 +56,11 @@ def best_local_optimum(key: jax.Array, problem: Factorisation, goal: Goal, rank:
             level = jnp.minimum(best.level, found.level)
             return (steps > 0) & (cost(found, level) < (1 - goal.tol**2) * cost(best, level))
 
-        best = select(lax.cond(turn == 0, lambda: jnp.asarray(True), cheaper), found, best)
+        best = select(lax.cond(number == 0, lambda: jnp.asarray(True), cheaper), found, best)
         enough = _scattered(entries, best, goal) & (
-            (turn > 0) | (best.spread <= 100 * goal.resolution)
+            (number > 0) | (best.spread <= 100 * goal.resolution)
         )
-        return best, turn + 1, enough | ~jnp.asarray(goal.robust) | (turn == len(_CLIPS) - 1)
+        return best, number + 1, enough | ~jnp.asarray(goal.robust) | (number == len(_CLIPS) - 1)
 
     zeros = Factors(*(jnp.zeros((size, rank), entries.dtype) for size in entries.shape[::-1]))
     blank = Solution(zeros, goal.typical, goal.typical, jnp.int32(0), jnp.asarray(False))
@@ -87,8 +87,8 @@ def _clipped_svd(
             Y = dot(values, basis) * block.fresh
             return (transposed_dot(Y, Y), transposed_dot(values, Y)), None
 
-        gram, pulled = entries.fold(visit, base.left, extra=0)[0]
-        return gram, pulled, None
+        gram, product = entries.fold(visit, base.left, extra=0)[0]
+        return gram, product, None
 
     width = lanczos.block_width(rank, entries.shape)
     right = lanczos.iterate(products, lanczos.start(key, d, rank, width, entries.dtype), None)[0].V

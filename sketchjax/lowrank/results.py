@@ -19,7 +19,7 @@ from sketchjax.inputs import (
 )
 from sketchjax.internals import is_traced
 from sketchjax.linalg.dense import dot
-from sketchjax.lowrank.view import View
+from sketchjax.lowrank.view import CenteredMatrix
 from sketchjax.precision import host_precision
 from sketchjax.status import gated
 
@@ -52,7 +52,7 @@ def on_new_rows(compute: Callable[[Matrix], T], A: Any, axes: Any, names: Names)
 def coordinates(matrix: Matrix, center: jax.Array, basis: jax.Array) -> jax.Array:
     """(matrix − center) @ basis. The NaN basis of a failed fit adds zero to every gradient."""
     matrix, center, basis = gated(jnp.isfinite(basis).all(), (matrix, center, basis))
-    return View(matrix, center).times(basis)
+    return CenteredMatrix(matrix, center).times(basis)
 
 
 @jax.jit

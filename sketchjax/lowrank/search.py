@@ -16,7 +16,7 @@ from sketchjax.lowrank.lanczos import DEFAULT_TOL
 from sketchjax.lowrank.point_setup import sampled
 from sketchjax.lowrank.points import Flat, Points, safe_sqrt
 from sketchjax.lowrank.tall import orthonormal, tall_svd
-from sketchjax.lowrank.view import View
+from sketchjax.lowrank.view import CenteredMatrix
 from sketchjax.sketches.noise import gaussian
 from sketchjax.tracing import when
 
@@ -132,4 +132,4 @@ def _relaxed(key: jax.Array, rows: Points, goal: Goal, like: Flat) -> Flat:
 def in_span(rows: Points, span: jax.Array) -> Points:
     """The same problem for subspaces of `span`. Distances still count what lies outside it."""
     points, beyond = rows.project(Flat(span, None))
-    return Points(View(Dense(points)), rows.weights, beyond)
+    return Points(CenteredMatrix(Dense(points)), rows.weights, beyond)

@@ -36,7 +36,7 @@ def _gradient(point: Any, data: tuple[Problem, Goal, jax.Array]) -> Any:
     return problem.tangent(lax.stop_gradient(point), problem.gradient(point, goal, level))
 
 
-def _solve_hessian(point: Any, data: tuple[Problem, Goal, jax.Array], force: Any) -> Any:
+def _solve_hessian(point: Any, data: tuple[Problem, Goal, jax.Array], change: Any) -> Any:
     """Reparametrisations are left out, so that the Hessian is regular at a strict optimum."""
     anchor, (problem, goal, level) = lax.stop_gradient((point, data))
     flat, unflatten = ravel_pytree(point)
@@ -48,7 +48,7 @@ def _solve_hessian(point: Any, data: tuple[Problem, Goal, jax.Array], force: Any
 
     change = solve_symmetric(
         lambda x: hessian(confined(unflatten(x))),
-        confined(force),
+        confined(change),
         lambda x: confined(approximate(unflatten(x))),
     )
     return unflatten(confined(unflatten(change)))

@@ -21,7 +21,7 @@ from sketchjax.lowrank.points import Flat, Points, safe_sqrt
 from sketchjax.lowrank.results import Names, coordinates, describe, on_new_rows
 from sketchjax.lowrank.tall import orthonormal
 from sketchjax.lowrank.triplets import small_svd, spanning, stable_signs
-from sketchjax.lowrank.view import View, unit_near
+from sketchjax.lowrank.view import CenteredMatrix, unit_near
 from sketchjax.options import as_flag, earlier_result
 from sketchjax.status import HasStatus, Status, gated, nan_if_failed, report
 from sketchjax.tracing import pytree, static, when
@@ -163,8 +163,8 @@ def _robust_subspace(
     pivot_key, sample_key, coreset_key, search_key = jax.random.split(key, 4)
     unit, code = point_setup.screened(matrix, options)
     matrix, options = gated(code == 0, matrix), options.only_if(code == 0)
-    pivot = point_setup.medoid(pivot_key, View(matrix, None, unit)) if center else None
-    rows, goal, lengths = point_setup.prepared(View(matrix, pivot, unit), options)
+    pivot = point_setup.medoid(pivot_key, CenteredMatrix(matrix, None, unit)) if center else None
+    rows, goal, lengths = point_setup.prepared(CenteredMatrix(matrix, pivot, unit), options)
     fixed, fixed_goal = lax.stop_gradient((rows, goal))
     size = default_size(rank, d)
     # A coreset that keeps half of the dimensions costs more than it saves.
@@ -246,7 +246,7 @@ def _distances(
     matrix: Matrix, center: jax.Array, basis: jax.Array, threshold: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     unit = unit_near(threshold)
-    Y, squares = Points.of(View(matrix, center, unit)).project(Flat(basis, None))
+    Y, squares = Points.of(CenteredMatrix(matrix, center, unit)).project(Flat(basis, None))
     distances = safe_sqrt(squares) * unit
     # New rows may be longer than the fit's, or in a lower precision.
     size = jnp.abs(Y).sum(1) * unit

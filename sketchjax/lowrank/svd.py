@@ -25,7 +25,7 @@ from sketchjax.lowrank.results import (
     transposed,
 )
 from sketchjax.lowrank.triplets import stable_signs
-from sketchjax.lowrank.view import View, about_the_mean
+from sketchjax.lowrank.view import CenteredMatrix, about_the_mean
 from sketchjax.options import as_flag, earlier_result
 from sketchjax.precision import host_precision
 from sketchjax.sketches import Sketch
@@ -187,7 +187,7 @@ def _svd(
     passes: int | None,
 ) -> SVD:
     n, d = matrix.shape
-    view = about_the_mean(matrix) if center else View(matrix)
+    view = about_the_mean(matrix) if center else CenteredMatrix(matrix)
     sketch_key, key = jax.random.split(key)
     if known is not None:
         known = jnp.nan_to_num(lax.stop_gradient(known).T.astype(matrix.dtype))

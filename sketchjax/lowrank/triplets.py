@@ -10,7 +10,7 @@ from sketchjax.internals import standard_promotion
 from sketchjax.linalg.dense import Dense, dot, transposed_dot
 from sketchjax.lowrank.krylov import solve_symmetric
 from sketchjax.lowrank.tall import tall_svd
-from sketchjax.lowrank.view import View, unit_near
+from sketchjax.lowrank.view import CenteredMatrix, unit_near
 
 
 class Triplets(NamedTuple):
@@ -36,7 +36,9 @@ def stable_signs(V: jax.Array, like: jax.Array | None = None) -> jax.Array:
 def small_svd(matrix: jax.Array, rank: int | None = None) -> Triplets:
     """The leading triplets of a small dense matrix, with safe derivatives."""
     U, s, V = tall_svd(lax.stop_gradient(matrix))
-    return with_derivatives(View(Dense(matrix)), Triplets(U[:, :rank], s[:rank], V[:, :rank]))
+    return with_derivatives(
+        CenteredMatrix(Dense(matrix)), Triplets(U[:, :rank], s[:rank], V[:, :rank])
+    )
 
 
 def spanning(columns: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -65,7 +67,7 @@ def _spanning_jvp(primals: Any, tangents: Any) -> Any:
 
 
 @jax.custom_jvp
-def with_derivatives(view: View, found: Triplets) -> Triplets:
+def with_derivatives(view: CenteredMatrix, found: Triplets) -> Triplets:
     """`found`, the constant leading triplets of `view`, as a differentiable function of `view`."""
     return found
 
@@ -79,7 +81,7 @@ def _triplets_jvp(primals: Any, tangents: Any) -> tuple[Triplets, Triplets]:
     live = values > 16 * jnp.finfo(values.dtype).eps * values[0]
     s, inverse = jnp.where(live, values, 0), _reciprocal(jnp.where(live, values, 0))
 
-    def products(view: View) -> tuple[jax.Array, jax.Array]:
+    def products(view: CenteredMatrix) -> tuple[jax.Array, jax.Array]:
         return view.times(V), view.transposed_times(U)
 
     right, left = jax.jvp(products, (view,), (moved,))[1]

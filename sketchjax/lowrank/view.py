@@ -20,7 +20,7 @@ from sketchjax.tracing import pytree, static
 
 
 @pytree
-class View:
+class CenteredMatrix:
     """(matrix − center − residue)/unit, or its transpose if `flipped`.
 
     A large offset cancels no digits. Dense blocks are centred before they are multiplied. A sparse
@@ -35,7 +35,7 @@ class View:
     absorbed: jax.Array | None = None
     residue: jax.Array | None = None
 
-    def prepared(self) -> "View":
+    def prepared(self) -> "CenteredMatrix":
         """The same view, with the work done that each product would otherwise repeat."""
         if isinstance(self.matrix, Dense) or self.center is None or self.absorbed is not None:
             return self
@@ -64,7 +64,7 @@ class View:
         return self.matrix.dtype
 
     @property
-    def T(self) -> "View":
+    def T(self) -> "CenteredMatrix":
         return dataclasses.replace(self, flipped=not self.flipped)
 
     def times(self, x: jax.Array) -> jax.Array:
@@ -97,12 +97,12 @@ class View:
     def gram_products(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Y.T @ Y, self.T @ Y and roughly the largest entry of Y = self @ x."""
 
-        def sums(view: View, fresh: jax.Array | None = None) -> Any:
+        def sums(view: CenteredMatrix, fresh: jax.Array | None = None) -> Any:
             Y = view.times(x) if fresh is None else view.times(x) * fresh[:, None]
             return gram_of(Y), view.transposed_times(Y), jnp.maximum(Y.max(), -Y.min())
 
         def visit(rows: jax.Array, _: jax.Array, fresh: jax.Array | None) -> Any:
-            return None, sums(View(Dense(self._centred(rows)), None, self.unit), fresh)
+            return None, sums(CenteredMatrix(Dense(self._centred(rows)), None, self.unit), fresh)
 
         values = self.matrix.values
         cached = has_cache_blocks() and not is_sharded(values)
@@ -149,7 +149,7 @@ def _centred_times(values: jax.Array, center: jax.Array, x: jax.Array, flipped: 
 def _centred_times_jvp(flipped: bool, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     # A gradient is as large as the matrix, so here a centred copy does no harm.
     def whole(values: jax.Array, center: jax.Array, x: jax.Array) -> jax.Array:
-        return View(Dense(values - center), flipped=flipped).times(x)
+        return CenteredMatrix(Dense(values - center), flipped=flipped).times(x)
 
     return jax.jvp(whole, primals, tangents)
 
@@ -197,7 +197,7 @@ def _transposed_times(matrix: Matrix, y: jax.Array) -> jax.Array:
     return dot(jax.lax.optimization_barrier(y.T), matrix.values).T
 
 
-def about_the_mean(matrix: Matrix) -> View:
+def about_the_mean(matrix: Matrix) -> CenteredMatrix:
     """The matrix less its mean row."""
     # As products: XLA's own sums down the columns of a wide matrix are ten times slower.
     count = matrix.shape[0]
@@ -213,7 +213,7 @@ def about_the_mean(matrix: Matrix) -> View:
     repair = _rounded(repair)
     center = rough + repair
     residue = jax.lax.stop_gradient(repair - (center - rough))
-    return View(matrix, center, residue=residue).prepared()
+    return CenteredMatrix(matrix, center, residue=residue).prepared()
 
 
 def _rounded(x: jax.Array) -> jax.Array:

@@ -81,7 +81,7 @@ def _in_stages(
     def advance(state: tuple[Any, ...]) -> tuple[Any, ...]:
         before, move, stage, _ = state
         eased, tol, last, onwards = stage_of(stage)
-        start = Guess(before.x + onwards * move, before.scale, guess.reach)
+        start = Guess(before.x + onwards * move, before.scale, guess.step_size)
         found = descend(eased, basis, rule, start, Limits(tol, limits.max_steps))
         found = found._replace(steps=before.steps + found.steps)
         return found, found.x - before.x, stage + 1, last | jnp.isnan(found.x).any()

@@ -55,8 +55,11 @@ def coordinates(white: Whitening, root_stiffness: jax.Array | None) -> Coordinat
         # In the new columns, with each vector's largest weighted entry at 1.
         pivots = jnp.where(jnp.diagonal(echelon) * metric > 0, metric, 1)
         weighted = echelon * metric[:, None] / pivots
-        turn = inverse_root(transposed_dot(weighted, weighted))
-        unit_null, weighted = dot(echelon * length[:, None] / pivots, turn), dot(weighted, turn)
+        normaliser = inverse_root(transposed_dot(weighted, weighted))
+        unit_null, weighted = (
+            dot(echelon * length[:, None] / pivots, normaliser),
+            dot(weighted, normaliser),
+        )
         overlap = transposed_dot(weighted, others * (metric / length)[:, None])
         return others - dot(unit_null, overlap), unit_null
 

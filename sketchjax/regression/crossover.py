@@ -72,7 +72,7 @@ def cross_over(problem: Problem, basis: jax.Array, vertex: Vertex, width: jax.Ar
 
 
 def _gradient(problem: Problem, vertex: Vertex, width: jax.Array) -> jax.Array:
-    return problem.pull(
+    return problem.downhill_from(
         problem.design.transposed_times(problem.weigh(vertex.dual)), vertex.x, width
     )
 
@@ -82,15 +82,15 @@ def _step(problem: Problem, basis: jax.Array, walk: _Walk, width: jax.Array) -> 
     vertex, residual, free, _ = walk
     downhill = dot(dot(_gradient(problem, vertex, width), basis), free)
     slope = jnp.linalg.norm(downhill)
-    heading = downhill / slope
-    change = problem.design.times(dot(basis, heading))
+    direction = downhill / slope
+    change = problem.design.times(dot(basis, direction))
     side = vertex.dual - (quantile_level(problem.loss) - 0.5)
     ahead = ~vertex.active & (problem.weigh(side * change) > 0)
     distances = jnp.where(ahead, jnp.maximum(residual / change, 0), jnp.inf)
     row = jnp.argmin(distances)
     length, met = distances.min(), jnp.ones((), bool)
     if (stiffness := problem.stiffness(width)) is not None:
-        bottom = width * slope / dot(heading, dot(in_basis(stiffness, basis), heading))
+        bottom = width * slope / dot(direction, dot(in_basis(stiffness, basis), direction))
         length, met = jnp.minimum(length, bottom), length < bottom
     noise = _FLAT_ROUNDINGS * problem.eps * jnp.linalg.norm(problem.weigh(change)) / problem.total
     moves = (slope > noise) & (length < jnp.inf)
@@ -98,7 +98,7 @@ def _step(problem: Problem, basis: jax.Array, walk: _Walk, width: jax.Array) -> 
 
     normal = dot(dot(problem.design.take(row[None])[0], basis), free)
     free -= jnp.where(met, jnp.outer(normal, normal) / dot(normal, normal), 0)
-    x = jnp.where(moves, vertex.x + length * dot(basis, heading), vertex.x)
+    x = jnp.where(moves, vertex.x + length * dot(basis, direction), vertex.x)
     vertex = vertex._replace(x=x, active=vertex.active | (met & (jnp.arange(len(change)) == row)))
     residual = jnp.where(moves, residual - length * change, residual)
     return _Walk(vertex, residual, free, met & (jnp.trace(free) > 0.5))

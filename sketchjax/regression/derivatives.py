@@ -71,7 +71,7 @@ def differentiable(task: Task, found: Found) -> Estimate:
         scale = check.width
     rule = scale_rule(task, problem, found.rank, frame.freedom)
     if is_linear_program(task.loss):
-        parameters = (optimum, scale, found.dual, _springs(problem, found))
+        parameters = (optimum, scale, found.dual, _constraint_weights(problem, found))
         x = attach_derivative(_vertex_equations, _vertex_solve, found.x, parameters)
     elif task.estimates_scale and task.loss.convex:
         x, scale = _with_scale(optimum, rule, found.x, found)
@@ -126,12 +126,12 @@ def _null_drift(at: tuple[Problem, jax.Array, Found]) -> jax.Array:
         return design.transposed_times(weights * fitted) / problem.total - squares * x
 
     def against_ridge(_: jax.Array) -> jax.Array:
-        # With a ridge, the rows' forces push x along any direction that they begin to see.
+        # With a ridge, the rows' gradients move x along any direction that they begin to see.
         psi = fixed.loss.psi(fixed.residual(found.x) / found.scale)
         psi = psi if found.dual is None else jnp.where(weights > 0, found.dual, psi)
         degree = 2 if fixed.degree is None else fixed.degree
-        force = found.scale ** (degree - 1) * found.spread ** jnp.maximum(2 - degree, 0)
-        return design.transposed_times(weights * psi) / problem.total * force
+        unit = found.scale ** (degree - 1) * found.spread ** jnp.maximum(2 - degree, 0)
+        return design.transposed_times(weights * psi) / problem.total * unit
 
     ridged = found.coordinates.held
     push = when(null.any() & ~ridged, least_norm, jnp.zeros_like(found.x))
@@ -197,14 +197,16 @@ def _joint_solve(root: Any, parameters: Any, change: Any) -> tuple[jax.Array, ja
 
 
 def _slack(optimum: _Optimum, scale: jax.Array) -> jax.Array:
-    """With a ridge, the forces on the fit matter too. Rows on it are then very stiff springs."""
+    """With a ridge the dual values matter too. The constraints of the rows on
+    it then become a quadratic penalty, of which this is the inverse weight.
+    """
     problem, stiffness = optimum.problem, optimum.problem.stiffness(scale)
     assert stiffness is not None
     size = jnp.trace(in_basis(stiffness, optimum.basis)) * len(problem.b)
     return lax.stop_gradient(jnp.where(size > 0, problem.eps**0.5 / jnp.maximum(size, 1), 0))
 
 
-def _springs(problem: Problem, found: Found) -> jax.Array:
+def _constraint_weights(problem: Problem, found: Found) -> jax.Array:
     """The active rows hold the fit. Where it is not unique, the others hold it faintly."""
     assert found.active is not None and found.unique is not None
     ridged = found.coordinates.held
@@ -214,18 +216,20 @@ def _springs(problem: Problem, found: Found) -> jax.Array:
 
 def _vertex_equations(x: jax.Array, parameters: Any) -> jax.Array:
     """The active rows stay on the fit."""
-    optimum, scale, dual, springs = parameters
+    optimum, scale, dual, constraints = parameters
     problem, residual = optimum.problem, optimum.residual_at(x)
-    stretch = springs * (residual - lax.stop_gradient(residual)) / scale
+    violation = constraints * (residual - lax.stop_gradient(residual)) / scale
     if problem.penalty is None:
-        return problem.design.transposed_times(problem.weigh(stretch)) / problem.total
+        return problem.design.transposed_times(problem.weigh(violation)) / problem.total
     slack, tau = _slack(optimum, scale), problem.loss.tau
-    forces = stretch + slack * (dual + (tau - lax.stop_gradient(tau)))
-    return problem.pull(problem.design.transposed_times(problem.weigh(forces)), slack * x, scale)
+    duals = violation + slack * (dual + (tau - lax.stop_gradient(tau)))
+    return problem.downhill_from(
+        problem.design.transposed_times(problem.weigh(duals)), slack * x, scale
+    )
 
 
 def _vertex_solve(x: jax.Array, parameters: Any, change: jax.Array) -> jax.Array:
-    optimum, scale, _, springs = parameters
+    optimum, scale, _, constraints = parameters
     stiffness = optimum.problem.stiffness(scale)
     penalty = None if stiffness is None else _slack(optimum, scale) * stiffness
-    return -scale * optimum.invert(springs, penalty)(change)
+    return -scale * optimum.invert(constraints, penalty)(change)

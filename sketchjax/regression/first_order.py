@@ -12,7 +12,7 @@ from sketchjax.regression.descent import Limits, Solution
 from sketchjax.regression.optimality import imbalance_of
 from sketchjax.regression.problem import Problem, positive_or
 from sketchjax.regression.rough_fit import Guess
-from sketchjax.regression.scale import Chase, MedianScale, ScaleRule, chase
+from sketchjax.regression.scale import MedianScale, ScaleRule, ScaleSearch, next_scale
 
 # The scale is updated, and the optimiser restarted, when the gradient has fallen by this factor.
 _ROUND_GAIN = 1e-2
@@ -34,15 +34,17 @@ def optimise(
     x, scale, _ = guess
     no = jnp.zeros((), bool)
 
-    def one_round(state: tuple[Solution, Chase]) -> tuple[Solution, Chase]:
-        last, chased = state
+    def one_round(state: tuple[Solution, ScaleSearch]) -> tuple[Solution, ScaleSearch]:
+        last, scale_search = state
         level = problem.rounding.level(last.x)
         target = rule.target(problem, last.residual, last.scale)
-        scale, chased = chase(chased, last.scale, jnp.maximum(target, level), last.steps > 0)
+        scale, scale_search = next_scale(
+            scale_search, last.scale, jnp.maximum(target, level), last.steps > 0
+        )
         v = last.residual / scale
-        force = positive_or(problem.force(last.residual, scale, level), 1)
+        psi_size = positive_or(problem.psi_size(last.residual, scale, level), 1)
         # The length of a reweighted least-squares step, were the gradient as large as it can be.
-        reach = force / positive_or(problem.mean(jnp.abs(problem.loss.weight(v))), 1)
+        step_size = psi_size / positive_or(problem.mean(jnp.abs(problem.loss.weight(v))), 1)
         stiffness = problem.stiffness(scale)
 
         # Polyak's rule needs the cost itself. Outliers are capped, or a change would round away.
@@ -51,11 +53,11 @@ def optimise(
         base += 0 if stiffness is None else (stiffness * (last.x / scale) ** 2).sum() / 2
 
         def cost(y: jax.Array) -> jax.Array:
-            move = reach * dot(basis, y)
+            move = step_size * dot(basis, y)
             rise = problem.mean(problem.loss(v - problem.design.times(move)) - problem.loss(v))
             if stiffness is not None:
                 rise += (stiffness * move * (last.x / scale + move / 2)).sum()
-            return (base + rise) / (reach * force)
+            return (base + rise) / (step_size * psi_size)
 
         def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
             y, memory, value, gradient, steps = carry
@@ -68,7 +70,7 @@ def optimise(
         y = jnp.zeros_like(last.x)
         value, gradient = jax.value_and_grad(cost)(y)
         error = jnp.linalg.norm(gradient)
-        settled = jnp.abs(chased.gap) <= jnp.maximum(10 * limits.tol * scale, level)
+        settled = jnp.abs(scale_search.gap) <= jnp.maximum(10 * limits.tol * scale, level)
         converged = (error <= limits.tol) & settled
         goal = jnp.maximum(_ROUND_GAIN * error, limits.tol)
         y, *_, steps = lax.while_loop(
@@ -76,12 +78,12 @@ def optimise(
             step,
             (y, optimiser.init(y), value, gradient, last.steps),
         )
-        x = last.x + scale * reach * dot(basis, y)
+        x = last.x + scale * step_size * dot(basis, y)
         steps = jnp.maximum(steps, last.steps + ~converged)
         exact = target <= 2 * level
-        return Solution(x, scale, problem.residual(x), steps, converged, exact, x), chased
+        return Solution(x, scale, problem.residual(x), steps, converged, exact, x), scale_search
 
-    def unfinished(state: tuple[Solution, Chase]) -> jax.Array:
+    def unfinished(state: tuple[Solution, ScaleSearch]) -> jax.Array:
         now = state[0]
         return ~now.converged & (now.steps < limits.max_steps) & jnp.isfinite(now.x).all()
 
@@ -89,7 +91,7 @@ def optimise(
     target, wide = rule.target(problem, residual, scale), problem.mean(jnp.abs(residual))
     scale = positive_or(rule.opening(target, target == 0, wide), scale)
     first = Solution(x, scale, residual, jnp.int32(0), no, no, x)
-    end = lax.while_loop(unfinished, one_round, (first, Chase.at(scale)))[0]
+    end = lax.while_loop(unfinished, one_round, (first, ScaleSearch.at(scale)))[0]
     gradient = problem.downhill(end.x, end.residual, end.scale)
     imbalance = imbalance_of(problem, gradient, end.x, end.residual, end.scale, limits.tol)
     return end._replace(imbalance=imbalance)

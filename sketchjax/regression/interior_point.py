@@ -75,9 +75,9 @@ def interior_point(
     def stiffness(point: _Point) -> jax.Array:
         return 1 / (point.positive / point.up + point.negative / point.down)
 
-    def pull(point: _Point, values: jax.Array) -> jax.Array:
-        pulled = design.transposed_times(problem.weigh(values)) + outside
-        return problem.pull(pulled, start + width * point.move, width)
+    def downhill(point: _Point, values: jax.Array) -> jax.Array:
+        score = design.transposed_times(problem.weigh(values)) + outside
+        return problem.downhill_from(score, start + width * point.move, width)
 
     def advance(point: _Point, change: _Point, share: float) -> _Point:
         def room(*pairs: tuple[jax.Array, jax.Array]) -> jax.Array:
@@ -105,8 +105,8 @@ def interior_point(
                 upper / point.up - point.positive,
                 lower / point.down - point.negative,
             )
-            pulled = dot(pull(point, dual(point) + q * (negative - positive)), basis)
-            move = dot(basis, dot(root, dot(pulled, root)))
+            score = dot(downhill(point, dual(point) + q * (negative - positive)), basis)
+            move = dot(basis, dot(root, dot(score, root)))
             shift = q * (negative - positive - design.times(move))
             positive += point.positive * shift / point.up
             return _Point(
@@ -135,8 +135,8 @@ def interior_point(
         (first, jnp.int32(0), ~jnp.isfinite(gap(first))),
     )
     psi = dual(point)
-    gradient = pull(point, psi)
-    # What a nearly flat edge leaves unbalanced is a small part of one row's pull.
+    gradient = downhill(point, psi)
+    # What a nearly flat edge leaves unbalanced is a small part of one row's term.
     edge = eps**0.2 * len(basis) ** 0.5 * jnp.max(problem.weigh(jnp.ones_like(psi))) / problem.total
     balanced = infeasibility(gradient, basis) <= 1 + edge / eps**0.5
     converged = balanced & (gap(point) <= jnp.maximum(limits.tol, 100 * eps))

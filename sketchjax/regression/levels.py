@@ -1,6 +1,6 @@
 """Frees a dummy column that has settled on outliers and rejects its other rows.
 
-Reweighting cannot do that, since rejected rows exert no force.
+Reweighting cannot do that, since rejected rows have no influence.
 """
 
 import jax
@@ -18,17 +18,17 @@ _WIDENING = 3
 _MEDIAN_ROWS = 63
 
 
-def level_columns(key: jax.Array, rows: jax.Array, weights: jax.Array) -> jax.Array:
+def rare_categories(key: jax.Array, rows: jax.Array, weights: jax.Array) -> jax.Array:
     """Each column less its usual value, if three rows in four have that value, and otherwise 0."""
     columns = rows - jnp.sort(rows[draw(key, _MEDIAN_ROWS, weights).indices], 0)[_MEDIAN_ROWS // 2]
     is_level = dot(weights, (columns != 0).astype(rows.dtype)) < weights.sum() / 4
     return jnp.where(is_level & (weights > 0)[:, None], columns, 0)
 
 
-def regain_levels(
+def refit_rare_categories(
     data: Problem, columns: jax.Array, v: jax.Array, priorities: jax.Array
 ) -> jax.Array:
-    """The scaled residuals v after each of `level_columns` has tried to fit a few rejected rows.
+    """The scaled residuals v after each of `rare_categories` has tried to fit a few rejected rows.
 
     Each row of `priorities`, in (−1, 1), ranks the rows for one trial.
     """

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from sketchjax.linalg.dense import dot
-from sketchjax.linalg.dense_design import DenseDesign
 from sketchjax.losses import traits_of
 from sketchjax.regression.problem import Problem
 
@@ -46,7 +45,7 @@ def line_search(
     at t = 0, if that is known.
     """
     loss, stiffness = problem.loss, problem.stiffness(scale)
-    small = isinstance(problem.design, DenseDesign) and problem.design.blocks == 1
+    small = problem.design.has_cheap_rows and problem.design.blocks == 1
     share = _FLAT_IF_SMALL if small and loss.convex else _FLAT
     share = _FLAT_IF_KINKED if traits_of(loss).kinked else share
     inverse = 1 / scale

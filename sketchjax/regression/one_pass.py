@@ -115,8 +115,8 @@ def _fit_mixed_rows(
     if task.estimates_scale:
         first = fit_exactly(key, pilot, Options(start=start, rotate=options.rotate))
         # Where most of the sample fits exactly, the limit s → 0 stands in as a tiny scale.
-        reach = jnp.abs(design.from_coefficients(first.coef, first.intercept)).sum()
-        tiny = jnp.finfo(gain.dtype).eps ** 0.75 * lax.stop_gradient(reach)
+        size_of_fit = jnp.abs(design.from_coefficients(first.coef, first.intercept)).sum()
+        tiny = jnp.finfo(gain.dtype).eps ** 0.75 * lax.stop_gradient(size_of_fit)
         scale = jnp.where(first.scale > 0, first.scale, jnp.where(tiny > 0, tiny, 1e-12))
         small = fit_exactly(key, mixed.replace(scale=scale), options)
         worse = jnp.maximum(first.status, small.status)

@@ -33,9 +33,9 @@ def imbalance_of(
 ) -> jax.Array:
     """For each column, a smooth loss's gradient over what `tol` and rounding allow."""
     level = problem.rounding.level(x)
-    force = positive_or(problem.force(residual, scale, level), 1)
-    allowed = (tol + level / (scale * force)) * LAST_STEP_GAIN + gross_error(problem.eps)
-    return jnp.abs(gradient) / (force * allowed)
+    psi_size = positive_or(problem.psi_size(residual, scale, level), 1)
+    allowed = (tol + level / (scale * psi_size)) * LAST_STEP_GAIN + gross_error(problem.eps)
+    return jnp.abs(gradient) / (psi_size * allowed)
 
 
 def is_stationary(imbalance: jax.Array, white: Whitening) -> jax.Array:

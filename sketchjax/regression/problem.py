@@ -66,17 +66,17 @@ class Problem:
             return self.penalty
         return self.penalty * jnp.minimum(scale ** (2 - self.degree), jnp.finfo(scale.dtype).max)
 
-    def pull(self, pulled: jax.Array, x: jax.Array, scale: jax.Array) -> jax.Array:
-        """The downhill gradient in x/s, from `pulled` = Zᵀ(weights·ψ(v))."""
+    def downhill_from(self, score: jax.Array, x: jax.Array, scale: jax.Array) -> jax.Array:
+        """The downhill gradient in x/s, from `score` = Zᵀ(weights·ψ(v))."""
         stiffness = self.stiffness(scale)
-        return pulled / self.total - (0 if stiffness is None else stiffness * (x / scale))
+        return score / self.total - (0 if stiffness is None else stiffness * (x / scale))
 
     def downhill(self, x: jax.Array, residual: jax.Array, scale: jax.Array) -> jax.Array:
         """Minus the gradient in x/s, over s^degree."""
         psi = self.weigh(self.loss.psi(residual / scale))
-        return self.pull(self.design.transposed_times(psi), x, scale)
+        return self.downhill_from(self.design.transposed_times(psi), x, scale)
 
-    def force(self, residual: jax.Array, scale: jax.Array, level: jax.Array) -> jax.Array:
+    def psi_size(self, residual: jax.Array, scale: jax.Array, level: jax.Array) -> jax.Array:
         """The root mean square of ψ, with residuals at no less than the `level` of rounding."""
         psi = self.loss.psi(residual / scale)
         return jnp.sqrt(self.mean(psi**2) + self.loss.psi(level / scale) ** 2)

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from sketchjax.linalg.dense import Dense
-from sketchjax.linalg.dense_design import DenseDesign
 from sketchjax.linalg.design import Design
 from sketchjax.linalg.selection import middle_values
 from sketchjax.linalg.sharding import running_total
@@ -42,7 +41,7 @@ def band_size(design: Design) -> int | None:
     """How many rows the linear program keeps, or None for all of them."""
     count, width = design.shape
     size = int(2 * (count * width) ** 0.5) + 20 * width
-    return size if isinstance(design, DenseDesign) and 6 * size < count else None
+    return size if design.has_cheap_rows and 6 * size < count else None
 
 
 def solve_exactly(

@@ -25,40 +25,42 @@ _CANCELLED = 16
 
 
 class Rotation(NamedTuple):
-    """`rows` = (A − shift)·diag(unit) @ `turn`. Unless it is `needed`, that is A itself."""
+    """`rows` = (A − shift)·diag(unit) @ `orthogonal`. Unless it is `needed`, that is A itself."""
 
     needed: jax.Array
     rows: jax.Array
     shift: jax.Array
     unit: jax.Array
-    turn: jax.Array
+    orthogonal: jax.Array
 
     def of_task(self, task: Task) -> Task:
         """The same task in the rotated columns."""
-        at = task.matrix.todense(), self.needed, self.unit[:, None] * self.turn
-        return task.replace(matrix=Dense(known_value(_turned, self.rows, at)))
+        at = task.matrix.todense(), self.needed, self.unit[:, None] * self.orthogonal
+        return task.replace(matrix=Dense(known_value(_rotated, self.rows, at)))
 
     def of_start(self, start: Start | None) -> Start | None:
         if start is None:
             return None
         coef, intercept, scale = start
-        return Start(dot(coef / self.unit, self.turn), intercept + dot(self.shift, coef), scale)
+        return Start(
+            dot(coef / self.unit, self.orthogonal), intercept + dot(self.shift, coef), scale
+        )
 
     def undone(self, estimate: Estimate) -> Estimate:
         """The estimate in the columns of A."""
-        coef = self.unit * dot(self.turn, estimate.coef)
+        coef = self.unit * dot(self.orthogonal, estimate.coef)
         return estimate._replace(coef=coef, intercept=estimate.intercept - dot(self.shift, coef))
 
 
-def _turned(at: Any) -> jax.Array:
-    rows, needed, turn = at
-    return when(needed, lambda rows: dot(rows, lax.stop_gradient(turn)), rows)
+def _rotated(at: Any) -> jax.Array:
+    rows, needed, orthogonal = at
+    return when(needed, lambda rows: dot(rows, lax.stop_gradient(orthogonal)), rows)
 
 
 def whiten_evenly(
     task: Task, whiten: Callable[[Task], Whitening]
 ) -> tuple[Rotation, Whitening, jax.Array]:
-    """Whiten a dense task. If its rows turn out uneven, rotate it and whiten again.
+    """Whiten a dense task. If its rows orthogonal out uneven, rotate it and whiten again.
 
     Also returns whether they still hide a direction.
     """
@@ -67,12 +69,12 @@ def whiten_evenly(
     def attempt(state: tuple[Any, ...]) -> tuple[Any, ...]:
         rotation, _, hidden, attempts = state
         rotation = when(hidden, lambda _: _rotation(task), rotation)
-        turned = task.replace(matrix=Dense(rotation.rows))
-        white = whiten(turned)
+        rotated = task.replace(matrix=Dense(rotation.rows))
+        white = whiten(rotated)
         return (
             rotation,
             white,
-            hides_rank(turned.design(), task.weights, white, attempts == 0),
+            hides_rank(rotated.design(), task.weights, white, attempts == 0),
             attempts + 1,
         )
 
@@ -100,9 +102,9 @@ def _rotation(task: Task) -> Rotation:
         unit = jnp.minimum(
             unit, jnp.finfo(A.dtype).max / (8 * width) / jnp.abs(centred * counted).max(0)
         )
-    rows, turn = _triangularised(centred * unit, jnp.abs(design.shift * varies) * unit, heft)
+    rows, orthogonal = _triangularised(centred * unit, jnp.abs(design.shift * varies) * unit, heft)
     rows = jnp.where(jnp.isfinite(A), rows, A)
-    return Rotation(jnp.ones((), bool), rows, design.shift, unit, turn)
+    return Rotation(jnp.ones((), bool), rows, design.shift, unit, orthogonal)
 
 
 def _triangularised(
@@ -115,7 +117,7 @@ def _triangularised(
     width, eps = rows.shape[1], jnp.finfo(rows.dtype).eps
 
     def reflect(_: int, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        rows, terms, turn, open_columns = state
+        rows, terms, orthogonal, open_columns = state
         sizes = jnp.where(open_columns, jnp.abs(rows) * heft, -1)
         row, column = jnp.divmod(jnp.argmax(sizes), width)
         pivot, chosen = rows[row, column], jnp.arange(width) == column
@@ -125,14 +127,16 @@ def _triangularised(
         terms = jnp.maximum(
             terms, (terms * jnp.abs(normal)).max(1, keepdims=True) * jnp.abs(factor)
         )
-        rows, turn = (part - dot(part, normal)[:, None] * factor for part in (rows, turn))
+        rows, orthogonal = (
+            part - dot(part, normal)[:, None] * factor for part in (rows, orthogonal)
+        )
         open_columns &= ~chosen
         cancelled = open_columns & (jnp.abs(rows) <= _CANCELLED * eps * terms)
         # A row that depends on the larger ones has cancelled in every open column.
         spent = (cancelled == open_columns).all(1, keepdims=True)
-        return jnp.where(cancelled & spent, 0, rows), terms, turn, open_columns
+        return jnp.where(cancelled & spent, 0, rows), terms, orthogonal, open_columns
 
     terms = jnp.abs(rows) + offsets / _CANCELLED
     start = rows, terms, jnp.eye(width, dtype=rows.dtype), jnp.ones(width, bool)
-    rows, _, turn, _ = lax.fori_loop(0, width - 1, reflect, start)
-    return rows, turn
+    rows, _, orthogonal, _ = lax.fori_loop(0, width - 1, reflect, start)
+    return rows, orthogonal

@@ -9,7 +9,7 @@ from jax import lax
 from sketchjax.linalg.dense import dot
 from sketchjax.linalg.whitening import inverse_root
 from sketchjax.regression.problem import Problem, positive_or
-from sketchjax.regression.scale import FixedScale, ScaleRule
+from sketchjax.regression.scale import ScaleRule
 
 _MAX_STEPS = 40
 # A step of this share of the scale is well inside the error of any sample.
@@ -21,7 +21,7 @@ class Guess(NamedTuple):
 
     x: jax.Array
     scale: jax.Array
-    reach: jax.Array
+    step_size: jax.Array
 
 
 def damped_solve(hessian: jax.Array, downhill: jax.Array, typical: jax.Array) -> jax.Array:
@@ -33,7 +33,7 @@ def damped_solve(hessian: jax.Array, downhill: jax.Array, typical: jax.Array) ->
 
 def rough_fit(problem: Problem, basis: jax.Array, rule: ScaleRule, start: Guess) -> Guess:
     """Nearly the minimiser, for a convex loss whose ψ(v)/v does not rise with |v|."""
-    fixed = isinstance(rule, FixedScale)
+    fixed = rule.fixed is not None
 
     def step(state: Any) -> Any:
         x, scale, _, steps, _ = state

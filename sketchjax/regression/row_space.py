@@ -16,8 +16,8 @@ from sketchjax.regression.task import (
     Start,
     Task,
     filled,
-    forces,
     input_status,
+    loss_slopes,
     usable_rows,
 )
 from sketchjax.sketches.noise import uniforms
@@ -104,7 +104,7 @@ def _row_space(
     kept = lax.cummin((singular > noise).astype(jnp.int32)) > 0
 
     # Householder's method keeps the digits of small rows if the rows fall in size and no pivot is
-    # small by accident (Cox and Higham). A random turn sees to the latter.
+    # small by accident (Cox and Higham). A random rotation sees to the latter.
     spare = jnp.diag(~kept).astype(rows.dtype)
     generic = uniforms(jax.random.key(0), "turn", (count, count), rows) * (kept & kept[:, None])
     mix = dot(left / sizes * jnp.where(kept, 1 / singular, 0), jnp.linalg.qr(generic + spare)[0])
@@ -145,7 +145,7 @@ def _stray_rows(rows: jax.Array, space: _RowSpace) -> jax.Array:
 def _outside_span(at: Any) -> jax.Array:
     """The coefficients outside the span, which are zero but have derivatives.
 
-    At the optimum, ridge·coef = Aᵀ·forces. A row that repeats others, or has no weight, adds a
+    At the optimum, ridge·coef = Aᵀψ. A row that repeats others, or has no weight, adds a
     direction to the row space as soon as it moves or gains weight.
     """
     square, found, dual, rows, span, space = at
@@ -156,10 +156,10 @@ def _outside_span(at: Any) -> jax.Array:
     )
     residual = jnp.where(usable_rows(square), square.b, 0) - square.matrix.times(coef) - intercept
     held = usable & (square.ridge > 0)
-    pushes = jnp.where(held, forces(square, residual, scale, dual), 0) / jnp.where(
+    duals = jnp.where(held, loss_slopes(square, residual, scale, dual), 0) / jnp.where(
         held, square.ridge, 1
     )
-    return _beyond(span, dot(pushes, _stray_rows(rows, space)))
+    return _beyond(span, dot(duals, _stray_rows(rows, space)))
 
 
 def _fitted_outside(at: Any) -> jax.Array:

@@ -16,7 +16,7 @@ from sketchjax.linalg.dense import Dense, dot
 from sketchjax.linalg.selection import middle_values
 from sketchjax.linalg.sweep import sweep
 from sketchjax.losses import Huber
-from sketchjax.regression.levels import level_columns, regain_levels
+from sketchjax.regression.levels import rare_categories, refit_rare_categories
 from sketchjax.regression.problem import Problem, positive_or
 from sketchjax.regression.reduction import row_norms
 from sketchjax.regression.rough_fit import Guess, damped_solve, rough_fit
@@ -88,12 +88,12 @@ def s_start(
     ys, scales = sweep(try_subsets, subsets, group)[0]
     best = _finalists(few, ys, jnp.nan_to_num(scales, nan=jnp.inf))
 
-    levels = level_columns(key, rows.values, weights)
+    levels = rare_categories(key, rows.values, weights)
     priorities = uniforms(key, "levels", (_ROUNDS * _LEVEL_TRIALS, len(b)), b)
 
     def one_round(state: Any, priorities: jax.Array) -> tuple[Any, None]:
         def regain(vs: jax.Array) -> jax.Array:
-            return lax.map(lambda v: regain_levels(sample, levels, v, priorities), vs)
+            return lax.map(lambda v: refit_rare_categories(sample, levels, v, priorities), vs)
 
         def improve(y: jax.Array, scale: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array]:
             weights = sample.weigh(S_LOSS.weight(v))
@@ -112,7 +112,7 @@ def s_start(
             lambda at: rule.target(problem, problem.residual(at[0]), at[1]), (xs, scales)
         )
     winner = jnp.nanargmin(scales)
-    return Guess(xs[winner], jnp.maximum(scales[winner], least), zero.reach)
+    return Guess(xs[winner], jnp.maximum(scales[winner], least), zero.step_size)
 
 
 def _finalists(data: Problem, ys: jax.Array, scales: jax.Array) -> jax.Array:

@@ -30,6 +30,11 @@ _POWER_RANGE = 3
 class ScaleRule:
     """The scale that a residual calls for."""
 
+    @property
+    def fixed(self) -> jax.Array | None:
+        """The scale, if no residual changes it."""
+        return None
+
     def target(self, problem: Problem, residual: jax.Array, scale: jax.Array) -> jax.Array:
         """The scale for `residual`. `scale` is a positive guess."""
         raise NotImplementedError
@@ -50,6 +55,10 @@ class ScaleRule:
 @pytree
 class FixedScale(ScaleRule):
     value: jax.Array
+
+    @property
+    def fixed(self) -> jax.Array:
+        return self.value
 
     def target(self, problem: Problem, residual: jax.Array, scale: jax.Array) -> jax.Array:
         return self.value
@@ -195,7 +204,7 @@ def bisquare(v: jax.Array) -> jax.Array:
     return S_LOSS(v) * (6 / S_LOSS.c**2)
 
 
-class Chase(NamedTuple):
+class ScaleSearch(NamedTuple):
     """The last scale that was judged, how far its target lay from it, and the secant's step length.
 
     The fixed point lies between `low` and `high`.
@@ -208,14 +217,14 @@ class Chase(NamedTuple):
     high: jax.Array
 
     @classmethod
-    def at(cls, scale: jax.Array, gap: jax.Array | float = 0.0) -> "Chase":
+    def at(cls, scale: jax.Array, gap: jax.Array | float = 0.0) -> "ScaleSearch":
         zero = jnp.zeros_like(scale)
         return cls(scale, zero + gap, zero, zero, zero + jnp.inf)
 
 
-def chase(
-    last: Chase, scale: jax.Array, target: jax.Array, sure: jax.Array
-) -> tuple[jax.Array, Chase]:
+def next_scale(
+    last: ScaleSearch, scale: jax.Array, target: jax.Array, sure: jax.Array
+) -> tuple[jax.Array, ScaleSearch]:
     """The next scale of the fixed-point iteration s = target(s).
 
     The plain iteration is linear and can be very slow or cycle. A secant step replaces it where two
@@ -241,7 +250,7 @@ def chase(
     # A bracket that has shrunk to nothing held a wrong sign.
     empty = high <= low * (1 + 4 * jnp.finfo(scale.dtype).eps)
     low, high = jnp.where(empty, 0, low), jnp.where(empty, jnp.inf, high)
-    return following, Chase(scale, gap, stretch, low, high)
+    return following, ScaleSearch(scale, gap, stretch, low, high)
 
 
 def is_sure(error: jax.Array, scale: jax.Array, target: jax.Array) -> jax.Array:

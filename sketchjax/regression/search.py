@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import optax
 
 from sketchjax.linalg.dense import row_sums
-from sketchjax.linalg.dense_design import DenseDesign
 from sketchjax.linalg.formed_design import formed
 from sketchjax.linalg.whitening import Whitening, whiten
 from sketchjax.losses import traits_of
@@ -219,14 +218,14 @@ def _sketched_start(
     sketch, (count, width) = options.sketch, problem.design.shape
     if sketch is None:
         size = max(_SAMPLE_ROWS_PER_COLUMN * width, _SMALLEST_SAMPLE)
-        useful = isinstance(problem.design, DenseDesign) and not problem.quadratic
+        useful = problem.design.has_cheap_rows and not problem.quadratic
         if not useful or options.start is not None or count < 10 * size:
             return None
         sketch = uniform_sample(key, size, count)
     small = sketched(problem, sketch)
     if options.solver is not None:
         x, scale, *_ = optimise(options.solver, small, basis, rule, guess, Limits(1e-3, 2000))
-        found = Guess(x, scale, guess.reach)
+        found = Guess(x, scale, guess.step_size)
     elif problem.degree is None:
         found = rough_fit(small, basis, rule, guess)
     else:
@@ -234,7 +233,7 @@ def _sketched_start(
         limits = Limits(3e-3, 30)
         small = small if traits_of(small.loss).power is None else with_power_up_to(2, small)
         x, scale, *_ = descend(small, basis, rule, guess, limits, floor=_SAMPLE_CURVATURE_FLOOR)
-        found = Guess(x, scale, guess.reach)
+        found = Guess(x, scale, guess.step_size)
     return select(jnp.isfinite(row_sums(found.x)) & (found.scale > 0), found, guess)
 
 
@@ -309,7 +308,7 @@ def _solve_redescending(
     if task.scale is not None:
         return _finish(problem, basis, FixedScale(task.scale), guess, options), {}
     robust = _finish(problem.replace(loss=S_LOSS), basis, rule, guess, options.replace(solver=None))
-    guess = Guess(robust.x, robust.scale, guess.reach)
+    guess = Guess(robust.x, robust.scale, guess.step_size)
     final = _finish(problem, basis, FixedScale(robust.scale), guess, options)
     solution = final._replace(
         steps=robust.steps + final.steps,

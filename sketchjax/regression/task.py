@@ -176,7 +176,9 @@ def usable_rows(task: Task) -> jax.Array:
     return (task.weights > 0) | (lax.stop_gradient(task).design().finite_rows() & moderate)
 
 
-def forces(task: Task, residual: jax.Array, scale: jax.Array, dual: jax.Array | None) -> jax.Array:
+def loss_slopes(
+    task: Task, residual: jax.Array, scale: jax.Array, dual: jax.Array | None
+) -> jax.Array:
     """The objective's slope in each residual. On a kink, the `dual` values say what it is."""
     loss, weights = task.loss, jnp.ones_like(residual) if task.weights is None else task.weights
     if (check := traits_of(loss).check) is not None and dual is not None:

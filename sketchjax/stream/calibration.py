@@ -64,9 +64,11 @@ def _adjusted(
 
     def improve(state: Any) -> Any:
         weights, rounds, unclipped = state
-        pull = dot(root, dot(flat(goal) - flat(add_up(design, each, weights)), root))
-        change = dot(pull[size:], each.scalars)
-        for factor, part in zip(each.vectors, pull[:size].reshape(-1, len(basis)), strict=True):
+        multipliers = dot(root, dot(flat(goal) - flat(add_up(design, each, weights)), root))
+        change = dot(multipliers[size:], each.scalars)
+        for factor, part in zip(
+            each.vectors, multipliers[:size].reshape(-1, len(basis)), strict=True
+        ):
             change += factor * design.times(dot(basis, part))
         moved = weights + freedom * change
         weights = jnp.clip(moved, start / _LARGEST_FACTOR, start * _LARGEST_FACTOR)

@@ -21,7 +21,7 @@ from sketchjax.stream.pilot import Frame
 
 # Residuals within this share of the typical one lie on a linear program's fit.
 _TIE = 1e-10
-# Rows closer than this share of the sample's reach are equally close.
+# Rows closer than this share of the sample's range are equally close.
 _NEAREST = 0.005
 
 
@@ -122,8 +122,8 @@ def _claims(
 
 
 @jax.jit
-def focus_on(task: Task, frame: Frame, point: Point, reach: Any, count: Any) -> Focus:
-    """From a sample. Each claim gets an equal part of the next, which holds the share `reach`."""
+def focus_on(task: Task, frame: Frame, point: Point, share: Any, count: Any) -> Focus:
+    """From a sample. Each claim gets an equal part of the next, which holds this `share`."""
     design = frame.design(task.matrix)
     problem, r = pose(task, design), residuals(task, design, point)
     level = problem.rounding.level(point.xs[0])
@@ -132,7 +132,7 @@ def focus_on(task: Task, frame: Frame, point: Point, reach: Any, count: Any) -> 
     guess = positive_or(problem.mean(size), level)
     median = middle_values(size, inexact, guess, rtol=0.1)[0]
     typical = jnp.where(inexact.sum() > 0, jnp.maximum(median, level), level)
-    focus = Focus(point, level, typical, jnp.maximum(_NEAREST * reach * typical, level), level)
+    focus = Focus(point, level, typical, jnp.maximum(_NEAREST * share * typical, level), level)
     claims = _claims(task, terms(task, design, r, focus), r, frame.leverage(task.matrix), focus)
     return focus._replace(shares=1 / positive_or(jnp.stack(claims).sum(1), problem.total / count))
 

@@ -1,4 +1,4 @@
-"""Keeps an MM-estimate from hopping between local optima from one sample to the next."""
+"""Keeps an MM-estimate from jumping between local optima from one sample to the next."""
 
 from collections.abc import Callable
 
@@ -10,7 +10,7 @@ from sketchjax.stream.equations import Point
 from sketchjax.stream.sample_fit import Answer
 
 
-def has_hopped(old: Point, new: Answer) -> bool:
+def has_changed_optimum(old: Point, new: Answer) -> bool:
     """Whether an M-step from much the same S-estimate has ended in another local optimum."""
     fit, start = np.linalg.norm(new.point.xs - old.xs, axis=1)
     return new.status == Status.CONVERGED and fit > 10 * start + 1e-3 * new.point.scale

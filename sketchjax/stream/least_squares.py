@@ -39,7 +39,7 @@ def refine_least_squares(
     distinct = range(len(xs) if source.own_weights else 1)
     for step in range(steps):
         terms = functools.partial(_terms, pilot.frame, xs, 0 if step else len(distinct))
-        pulled, costs, grams = sum_over(source.chunks(), source.length, terms)
+        scores, costs, grams = sum_over(source.chunks(), source.length, terms)
         if not step:
             inverses = {j: _inverse(grams[j], white, frames[j], penalties[j]) for j in distinct}
         for j in targets:
@@ -48,9 +48,9 @@ def refine_least_squares(
                 frames[j],
                 penalties[j],
             )
-            move = basis @ (inverse @ (basis.T @ (pulled[j] - penalty * xs[j])))
+            move = basis @ (inverse @ (basis.T @ (scores[j] - penalty * xs[j])))
             xs[j] += move
-            cost = costs[j] - move @ (pulled[j] + penalty * xs[j]) / 2
+            cost = costs[j] - move @ (scores[j] + penalty * xs[j]) / 2
             status = Status.CONVERGED if np.isfinite(cost) else Status.NONFINITE
             point = Point(xs[j][None].copy(), np.ones(()))
             answers[j] = Answer(point, np.maximum(cost, 0), rank, np.int32(status))
@@ -95,6 +95,6 @@ def _terms(
     """Each target's Zᵀ(w·r) and cost, and the whitened Gram matrices of the first `grams`."""
     design = frame.design(matrix)
     r = jnp.where(w > 0, b - design.times(xs.T), 0)
-    pulled = jax.vmap(design.transposed_times, 1)(w * r)
+    scores = jax.vmap(design.transposed_times, 1)(w * r)
     gram = jax.lax.map(lambda w: design.gram(w, frame.white.basis), w.T[:grams]) if grams else None
-    return pulled, (w * r * r).sum(0) / 2, gram
+    return scores, (w * r * r).sum(0) / 2, gram

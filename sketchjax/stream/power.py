@@ -9,7 +9,7 @@ import numpy as np
 from sketchjax.inputs import Matrix
 from sketchjax.linalg.dense import Dense, dot, transposed_dot
 from sketchjax.lowrank import lanczos
-from sketchjax.lowrank.view import View, unit_near
+from sketchjax.lowrank.view import CenteredMatrix, unit_near
 from sketchjax.stream.rows import DOUBLE, Rows, count, to_device
 from sketchjax.stream.source import Source
 
@@ -21,7 +21,7 @@ class _Sums(NamedTuple):
     """Over the rows of B = (A − origin)/unit, with Y = B @ basis."""
 
     gram: jax.Array  # YᵀY
-    pulled: jax.Array  # BᵀY
+    product: jax.Array  # BᵀY
     columns: jax.Array  # the column sums of B
 
 
@@ -50,7 +50,7 @@ def iterate(
         sums, shift = _about_the_mean(sums, state.block, source.row_count)
         reader.origin = reader.origin + reader.unit * np.asarray(shift)
     while True:
-        state = _advance(state, sums.gram, sums.pulled, np.float64(goal))
+        state = _advance(state, sums.gram, sums.product, np.float64(goal))
         s, done = np.asarray(state.s), bool(state.done)
         failed = not np.isfinite(s[0]) or source.faults.any()
         enough = done and (whole or passes is None or tol is not None)
@@ -77,7 +77,7 @@ class _Reader:
             shrink = self._adapt(chunk, number) if source.passes == 1 else 1.0
             (matrix,) = to_device(chunk, source.length)
             origin: Any = self.origin if self._center else None
-            view = View(matrix, origin, self.unit)
+            view = CenteredMatrix(matrix, origin, self.unit)
             terms = _terms(view, count(chunk), basis)
             # Waiting keeps chunks from piling up in JAX's queue.
             total = jax.block_until_ready(terms if total is None else _joined(total, shrink, terms))
@@ -98,13 +98,13 @@ _unit_near = jax.jit(unit_near)
 
 
 @jax.jit
-def _terms(view: View, length: int, basis: Any) -> _Sums:
+def _terms(view: CenteredMatrix, length: int, basis: Any) -> _Sums:
     matrix: Matrix = view.matrix
     ones = (jnp.arange(matrix.shape[0]) < length).astype(DOUBLE)[:, None]
     if isinstance(matrix, Dense):
         # Subtracting first cancels no digits under a large offset.
         rows = matrix.values if view.center is None else (matrix.values - view.center) * ones
-        view = View(Dense(rows), None, view.unit)
+        view = CenteredMatrix(Dense(rows), None, view.unit)
     view = view.prepared()
     Y = (view.sketched(None) if basis is None else view.times(basis)) * ones
     both = view.transposed_times(jnp.concatenate([Y, ones], 1))
@@ -127,4 +127,4 @@ def _about_the_mean(sums: _Sums, basis: jax.Array, count: int) -> tuple[_Sums, j
     # The margin keeps the difference positive where it is all rounding errors.
     margin = len(along) * np.finfo(DOUBLE).eps * jnp.diag(along**2)
     gram = sums.gram - count * (jnp.outer(along, along) - margin)
-    return _Sums(gram, sums.pulled - count * jnp.outer(mean, along), 0 * mean), mean
+    return _Sums(gram, sums.product - count * jnp.outer(mean, along), 0 * mean), mean

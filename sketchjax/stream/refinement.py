@@ -18,7 +18,7 @@ from sketchjax.regression.task import Task, objective
 from sketchjax.status import Status
 from sketchjax.stream.calibration import calibrate
 from sketchjax.stream.equations import Focus, Point, cost, focus_on, has_s_estimate, measure
-from sketchjax.stream.hops import continued, has_hopped
+from sketchjax.stream.hops import continued, has_changed_optimum
 from sketchjax.stream.pilot import Frame, Pilot, reweighted
 from sketchjax.stream.reservoir import Reservoir
 from sketchjax.stream.rows import Rows, computed, count, padded, target_tasks, to_device
@@ -56,15 +56,15 @@ def refine_by_samples(
     def prepare(j: int, task: Task) -> None:
         if kinked:
             answers[j] = with_duals(task, frame, answers[j], functools.partial(solve, j))
-        reach = pilot.size / pilot.present[j] / len(answers)
-        foci[j] = jax.device_get(focus_on(task, frame, answers[j].point, reach, pilot.present[j]))
+        share = pilot.size / pilot.present[j] / len(answers)
+        foci[j] = jax.device_get(focus_on(task, frame, answers[j].point, share, pilot.present[j]))
 
     def advance(j: int, task: Task, r: Any, certain: Any, totals: Any) -> bool:
         """Step to the optimum of the calibrated sample, and say whether that ends it."""
         focus, (sums, exact_cost) = foci[j], jax.tree.map(lambda total: total[j], totals)
         task = task.replace(weights=calibrate(task, frame, r, certain, focus, sums))
         answer = solve(j, task, Point(focus.point.xs[0 if kinked else -1][None], focus.point.scale))
-        if has_s_estimate(task) and has_hopped(focus.point, answer):
+        if has_s_estimate(task) and has_changed_optimum(focus.point, answer):
             answer = continued(task, focus.point, answer, functools.partial(solve, j))
         still, flat, before = _compare(task, frame, r, focus, answer.point, *limits)
         answers[j] = answer._replace(cost=exact_cost + (answer.cost - np.asarray(before)))
