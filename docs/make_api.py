@@ -1,22 +1,25 @@
 """Writes docs/api.md from the docstrings. Run `python docs/make_api.py`."""
 
-import importlib
 import inspect
 import itertools
 import re
 import textwrap
 from pathlib import Path
 
+import sketchjax as sj
+from sketchjax import estimators
+
 PAGE = Path(__file__).with_name("api.md")
-#: Each section's title, the module that exports its names, and the module that defines them.
+LOW_RANK = "Columns LowRank SVD Subspace robust_low_rank robust_subspace select_columns svd"
+#: Each section's title, the module that exports its names, and those names.
 SECTIONS = [
-    ("Regression", "sketchjax", "sketchjax.regression"),
-    ("Losses", "sketchjax.losses", "sketchjax.losses"),
-    ("Sketches", "sketchjax", "sketchjax.sketches"),
-    ("Low-rank approximation", "sketchjax", "sketchjax.lowrank"),
-    ("Streams", "sketchjax.stream", "sketchjax"),
-    ("Estimators", "sketchjax.estimators", "sketchjax.estimators"),
-    ("Status", "sketchjax", "sketchjax.status"),
+    ("Regression", sj, sj.regression.__all__),
+    ("Losses", sj.losses, sj.losses.__all__),
+    ("Sketches", sj, sj.sketches.__all__),
+    ("Low-rank approximation", sj, [*LOW_RANK.split(), "weak_coreset"]),
+    ("Streams", sj.stream, sj.stream.__all__),
+    ("Estimators", estimators, estimators.__all__),
+    ("Status", sj, sj.status.__all__),
 ]
 
 
@@ -73,14 +76,9 @@ def entry(name, value, public):
     return "\n\n".join(parts)
 
 
-def exported(module_name, home):
-    module = importlib.import_module(module_name)
-    values = {name: getattr(module, name) for name in module.__all__}
-    chosen = [
-        (f"{module_name.replace('sketchjax', 'sj')}.{name}", value)
-        for name, value in values.items()
-        if getattr(value, "__module__", "").startswith(home)
-    ]
+def exported(module, names):
+    prefix = module.__name__.replace("sketchjax", "sj")
+    chosen = [(f"{prefix}.{name}", getattr(module, name)) for name in names]
     return sorted(chosen, key=lambda pair: (inspect.isclass(pair[1]), pair[0]))
 
 

@@ -1,11 +1,12 @@
 """Differentiable sketching, robust regression and low-rank approximation in JAX."""
 
 from sketchjax import losses, stream
-from sketchjax.lowrank.columns import Columns, select_columns
-from sketchjax.lowrank.coreset import weak_coreset
-from sketchjax.lowrank.entrywise import LowRank, robust_low_rank
-from sketchjax.lowrank.subspace import Subspace, robust_subspace
-from sketchjax.lowrank.svd import SVD, svd
+from sketchjax.core import pickles as _pickles
+from sketchjax.lowrank.entrywise.api import LowRank, robust_low_rank
+from sketchjax.lowrank.entrywise.columns import Columns, select_columns
+from sketchjax.lowrank.subspace.api import Subspace, robust_subspace
+from sketchjax.lowrank.subspace.coreset import weak_coreset
+from sketchjax.lowrank.svd.api import SVD, svd
 from sketchjax.regression import Fit, Summary, lstsq, regress, summarize
 from sketchjax.sketches import (
     SRHT,
@@ -69,3 +70,6 @@ __all__ = [
     "uniform_sample",
     "weak_coreset",
 ]
+
+_pickles.export_classes(__name__)
+_pickles.restore_old_paths(__name__)

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from sketchjax.internals import is_traced
-from sketchjax.tracing import attributes_of, register_attributes
+from sketchjax.core.internals import is_traced
+from sketchjax.core.tracing import attributes_of, register_attributes
 
 __all__ = ["L0", "L1", "L1L2", "L2", "Cauchy", "Fair", "Huber", "Loss", "Lp", "Quantile", "Tukey"]
 

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sketchjax.internals import is_eager, is_traced, standard_promotion
-from sketchjax.tracing import warn
+from sketchjax.core.internals import is_eager, is_traced, standard_promotion
+from sketchjax.core.tracing import warn
 
 __all__ = ["ConvergenceWarning", "Status"]
 

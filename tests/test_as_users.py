@@ -12,9 +12,9 @@ import scipy.sparse
 from jax.extend.backend import get_backend
 
 import sketchjax as sj
+from sketchjax.core import programs
+from sketchjax.core.transfer import aligned_empty
 from sketchjax.estimators import RobustPCA, RobustRegressor, SketchedSVD
-from sketchjax.linalg import programs
-from sketchjax.linalg.transfer import aligned_empty
 from tests import public_calls
 from tests.public_calls import BEST, CALLS, DATA, KEY, SINGULAR, A, B, close, strictest_settings
 

@@ -12,7 +12,7 @@ import scipy.sparse
 from numpy.testing import assert_allclose
 
 import sketchjax as sj
-from sketchjax.linalg.transfer import aligned_empty
+from sketchjax.core.transfer import aligned_empty
 from sketchjax.losses import Huber
 
 KEY = jax.random.key(0)

@@ -9,7 +9,7 @@ import pytest
 from jax.experimental.sparse import BCOO
 
 import sketchjax as sj
-from sketchjax.linalg import blocking
+from sketchjax.core import tuning
 from sketchjax.losses import L1, Huber, Lp, Quantile, Tukey
 
 KEY = jax.random.key(0)
@@ -61,7 +61,7 @@ CALLS = {
 @pytest.fixture(scope="module")
 def gpu_block_sizes():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(blocking, "on_cpu", lambda: False)
+        patch.setattr(tuning, "on_cpu", lambda: False)
         jax.clear_caches()
         yield
     jax.clear_caches()

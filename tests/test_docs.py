@@ -1,5 +1,6 @@
 """Every snippet of the manual and of the docstrings runs, with x64 off as a new user has it."""
 
+import ast
 import doctest
 import importlib
 import re
@@ -42,8 +43,12 @@ def test_snippets_run(page, x64_off, tmp_path, monkeypatch):
     ],
 )
 def test_docstring_examples_print_what_they_show(module, x64_off):
-    outcome = doctest.testmod(importlib.import_module(module), verbose=False)
-    assert outcome.attempted and not outcome.failed
+    # `testmod` would skip the public classes, which name their package as their module.
+    module, runner = importlib.import_module(module), doctest.DocTestRunner(verbose=False)
+    for node in ast.walk(ast.parse(read(Path(module.__file__)))):
+        if isinstance(node, ast.ClassDef | ast.FunctionDef) and (text := ast.get_docstring(node)):
+            runner.run(doctest.DocTestParser().get_doctest(text, vars(module), node.name, None, 0))
+    assert runner.tries and not runner.failures
 
 
 def test_links_lead_to_files():

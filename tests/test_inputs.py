@@ -9,8 +9,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import sketchjax as sj
+from sketchjax.arguments.data import numeric
 from sketchjax.estimators import RobustPCA, RobustRegressor, SketchedSVD
-from sketchjax.inputs import numeric
 from sketchjax.losses import L2
 
 KEY = jax.random.key(0)

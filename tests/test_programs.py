@@ -14,10 +14,10 @@ from jax.experimental.sparse import BCOO, BCSR
 from numpy.testing import assert_allclose
 
 import sketchjax as sj
-from sketchjax import padding
-from sketchjax.linalg import programs
-from sketchjax.linalg.sparse_input import as_scipy
+from sketchjax.arguments import padding
+from sketchjax.core import programs
 from sketchjax.losses import L2, Huber, Quantile, Tukey
+from sketchjax.operators.conversion import as_scipy
 from tests.references import contaminated
 
 KEY = jax.random.key(0)

@@ -1,6 +1,9 @@
 """Results and sketches that outlive a process: old pickles, and Orbax checkpoints."""
 
+import io
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import equinox
@@ -33,6 +36,44 @@ def test_an_old_pickle_opens_and_gives_the_same_outputs(name):
     value = pickle.loads(STORED[name][0])
     assert repr(value)
     assert_same_outputs(value, name)
+
+
+def test_an_old_pickle_opens_before_the_library_is_imported():
+    script = "import pickle, sys; print(pickle.loads(sys.stdin.buffer.read()).indices)"
+    subprocess.run([sys.executable, "-c", script], input=STORED["columns"][0], check=True)
+
+
+def reopened(value):
+    """`value` after a pickle, which must name only public classes."""
+
+    class PublicOnly(pickle.Unpickler):
+        def find_class(self, module, name):
+            if module.startswith("sketchjax"):
+                assert module.removeprefix("sketchjax") in ("", ".losses", ".stream", ".estimators")
+                assert name in sys.modules[module].__all__
+            return super().find_class(module, name)
+
+    return PublicOnly(io.BytesIO(pickle.dumps(value))).load()
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_a_new_pickle_names_only_public_classes(name):
+    assert_same_outputs(reopened(pickle.loads(STORED[name][0])), name)
+
+
+class Absolute(sj.losses.Loss):
+    convex = True
+
+    def __call__(self, r):
+        return abs(r)
+
+
+def test_transposes_and_fits_of_a_users_loss_are_stored_whole(key):
+    transpose = sketches()["SRHT"].T
+    np.testing.assert_array_equal(reopened(transpose).todense(), transpose.todense())
+    low = sj.robust_low_rank(key, A, 1, Absolute())
+    assert jax.tree.structure(reopened(low)) == jax.tree.structure(low)
+    np.testing.assert_array_equal(reopened(low).transform(A), low.transform(A))
 
 
 def test_a_key_still_gives_the_same_sketch():

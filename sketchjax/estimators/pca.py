@@ -7,12 +7,12 @@ import numpy as np
 import scipy.sparse
 from sklearn.utils import Tags
 
+from sketchjax.arguments.padding import bucket, padded
 from sketchjax.estimators.components import Components
 from sketchjax.estimators.validation import checked_features, key_from, on_host
 from sketchjax.losses import L1, Loss
-from sketchjax.lowrank.entrywise import LowRank, robust_low_rank
-from sketchjax.lowrank.subspace import Subspace, robust_subspace
-from sketchjax.padding import bucket, padded
+from sketchjax.lowrank.entrywise.api import LowRank, robust_low_rank
+from sketchjax.lowrank.subspace.api import Subspace, robust_subspace
 
 
 class RobustPCA(Components):

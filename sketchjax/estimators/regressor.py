@@ -9,6 +9,8 @@ from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
+from sketchjax.arguments.data import check_row_order, row_labels
+from sketchjax.arguments.padding import bucket, padded
 from sketchjax.estimators.validation import (
     checked_features,
     checked_targets,
@@ -16,9 +18,7 @@ from sketchjax.estimators.validation import (
     key_from,
     on_host,
 )
-from sketchjax.inputs import check_row_order, row_labels
 from sketchjax.losses import Huber, Loss
-from sketchjax.padding import bucket, padded
 from sketchjax.regression import Summary, regress, summarize
 from sketchjax.regression.scale import NORMAL_MAD
 

@@ -5,12 +5,12 @@ from typing import Any, Self
 import numpy as np
 import scipy.sparse
 
+from sketchjax.arguments.data import check_row_order
+from sketchjax.arguments.options import as_flag
+from sketchjax.arguments.padding import bucket, padded
 from sketchjax.estimators.components import Components
 from sketchjax.estimators.validation import checked_features, checked_weights, key_from
-from sketchjax.inputs import check_row_order
-from sketchjax.lowrank.svd import svd
-from sketchjax.options import as_flag
-from sketchjax.padding import bucket, padded
+from sketchjax.lowrank.svd.api import svd
 
 _BATCH_ENTRIES = 1 << 16
 

@@ -7,8 +7,8 @@ import numpy as np
 from sklearn.utils import check_array, check_random_state, get_tags
 from sklearn.utils.validation import validate_data
 
-from sketchjax.boundary import public
-from sketchjax.inputs import column_names, has_mask, numeric
+from sketchjax.arguments.data import column_names, has_mask, numeric
+from sketchjax.core.boundary import public
 
 FLOATS = [np.float64, np.float32]
 _FRAME_LIBRARIES = ("pandas", "polars", "pyarrow")

@@ -1,1 +1,1 @@
-"""Matrix access, preconditioners, selection and the implicit derivative rule."""
+"""Whitening and rank, factorisations, conjugate gradients and quantiles."""

@@ -6,14 +6,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sketchjax.linalg.dense import Dense, dot, row_sums, transposed_dot
-from sketchjax.linalg.dense_design import DenseDesign
-from sketchjax.linalg.design import Design
-from sketchjax.linalg.sparse import Sparse
-from sketchjax.linalg.sparse_design import SparseDesign
-from sketchjax.linalg.triangular import inverse_factor
-from sketchjax.linalg.typical import ninther, typical_indices
-from sketchjax.tracing import when
+from sketchjax.core.products import dot, row_sums, transposed_dot
+from sketchjax.core.tracing import when
+from sketchjax.linalg.cholesky import inverse_factor
+from sketchjax.operators.dense import Dense
+from sketchjax.operators.dense_design import DenseDesign
+from sketchjax.operators.design import Design
+from sketchjax.operators.sparse import Sparse
+from sketchjax.operators.sparse_design import SparseDesign
+from sketchjax.operators.typical import ninther, typical_indices
 
 #: In scaled columns, a singular value under this many roundings of the largest counts as zero.
 RANK_ROUNDINGS = 64

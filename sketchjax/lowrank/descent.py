@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
+from sketchjax.core.tracing import select, when
 from sketchjax.lowrank.goal import Goal, rough_spread, spread_of
 from sketchjax.status import Status, status_of
-from sketchjax.tracing import select, when
 
 _CUTOFF = 100  # in levels
 

@@ -15,13 +15,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sketchjax.linalg.selection import weighted_median
+from sketchjax.arguments.options import all_positive, as_loss, as_max_steps, as_scale, as_tol
+from sketchjax.arguments.probing import with_traits
+from sketchjax.core.tracing import pytree, static
+from sketchjax.linalg.quantiles import weighted_median
 from sketchjax.losses import Loss, traits_of
-from sketchjax.lowrank import arguments
-from sketchjax.options import as_loss, as_max_steps, as_scale
-from sketchjax.probing import with_traits
 from sketchjax.status import Status, gated
-from sketchjax.tracing import pytree, static
 
 _NORMAL_MEDIAN = 0.6744897501960817
 _MAX_STEPS = 2000
@@ -45,7 +44,7 @@ class Options(NamedTuple):
         return cls(
             loss,
             as_scale(scale, loss, dtype, throw),
-            arguments.as_tol(tol, dtype, throw),
+            as_tol(tol, dtype, throw),
             as_max_steps(_MAX_STEPS if max_steps is None else max_steps),
         )
 
@@ -54,7 +53,7 @@ class Options(NamedTuple):
         return gated(sound, self)._replace(max_steps=jnp.where(sound, self.max_steps, 0))
 
     def invalid(self) -> tuple[jax.Array, Status]:
-        valid = arguments.all_positive(self.scale, self.tol) & jnp.all(self.loss.in_range())
+        valid = all_positive(self.scale, self.tol) & jnp.all(self.loss.in_range())
         return ~valid, Status.BAD_PARAMETER
 
 

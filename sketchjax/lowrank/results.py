@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sketchjax.boundary import public
-from sketchjax.inputs import (
+from sketchjax.arguments.data import (
     Matrix,
     as_matrix,
     as_one_row,
@@ -17,10 +16,11 @@ from sketchjax.inputs import (
     first_row,
     numeric,
 )
-from sketchjax.internals import is_traced
-from sketchjax.linalg.dense import dot
-from sketchjax.lowrank.view import CenteredMatrix
-from sketchjax.precision import host_precision
+from sketchjax.core.boundary import public
+from sketchjax.core.internals import is_traced
+from sketchjax.core.precision import host_precision
+from sketchjax.core.products import dot
+from sketchjax.lowrank.centered import CenteredMatrix
 from sketchjax.status import gated
 
 T = TypeVar("T")

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
-from sketchjax.linalg.implicit import attach_derivative
+from sketchjax.core.implicit import attach_derivative
+from sketchjax.linalg.conjugate_gradients import solve_symmetric
 from sketchjax.lowrank.descent import Problem
 from sketchjax.lowrank.goal import Goal, spread_of
-from sketchjax.lowrank.krylov import solve_symmetric
 
 
 def at_level(problem: Problem, goal: Goal, point: Any, level: jax.Array) -> Any:

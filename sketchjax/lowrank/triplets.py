@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sketchjax.internals import standard_promotion
-from sketchjax.linalg.dense import Dense, dot, transposed_dot
-from sketchjax.lowrank.krylov import solve_symmetric
-from sketchjax.lowrank.tall import tall_svd
-from sketchjax.lowrank.view import CenteredMatrix, unit_near
+from sketchjax.core.internals import standard_promotion
+from sketchjax.core.products import dot, transposed_dot
+from sketchjax.linalg.conjugate_gradients import solve_symmetric
+from sketchjax.linalg.orthonormal import tall_svd
+from sketchjax.lowrank.centered import CenteredMatrix, unit_near
+from sketchjax.operators.dense import Dense
 
 
 class Triplets(NamedTuple):

@@ -2,7 +2,7 @@
 
 from sketchjax.regression.api import lstsq, regress
 from sketchjax.regression.fit import Fit
-from sketchjax.regression.inference import summarize
-from sketchjax.regression.summary import Summary
+from sketchjax.regression.inference.api import summarize
+from sketchjax.regression.inference.summary import Summary
 
 __all__ = ["Fit", "Summary", "lstsq", "regress", "summarize"]

@@ -10,8 +10,7 @@ import jax
 import numpy as np
 import optax
 
-from sketchjax.boundary import public
-from sketchjax.inputs import (
+from sketchjax.arguments.data import (
     as_key,
     check_entry_order,
     check_row_order,
@@ -19,14 +18,15 @@ from sketchjax.inputs import (
     compute_dtype,
     numeric,
 )
-from sketchjax.internals import is_eager
-from sketchjax.linalg.dense import Dense
-from sketchjax.linalg.sharding import with_automatic_axes
+from sketchjax.arguments.options import as_flag, as_max_steps, as_number, earlier_result
+from sketchjax.arguments.padding import can_pad
+from sketchjax.arguments.probing import as_given
+from sketchjax.core.boundary import public
+from sketchjax.core.internals import is_eager
+from sketchjax.core.precision import host_precision
+from sketchjax.core.sharding import with_automatic_axes
 from sketchjax.losses import L2, Huber, Loss
-from sketchjax.options import as_flag, as_max_steps, as_number, earlier_result
-from sketchjax.padding import can_pad
-from sketchjax.precision import host_precision
-from sketchjax.probing import as_given
+from sketchjax.operators.dense import Dense
 from sketchjax.regression import one_pass
 from sketchjax.regression.arguments import (
     MAX_WIDE_SPARSE_ENTRIES,

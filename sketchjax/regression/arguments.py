@@ -9,15 +9,15 @@ import numpy as np
 import optax
 import scipy.sparse
 
-from sketchjax.inputs import Matrix, as_matrix, check_matrix, numeric
-from sketchjax.internals import is_eager, is_traced
-from sketchjax.linalg.adopted import from_host
-from sketchjax.linalg.dense import Dense
-from sketchjax.linalg.sparse_input import densified, is_sparse
-from sketchjax.linalg.transfer import for_jit
+from sketchjax.arguments.data import Matrix, as_matrix, check_matrix, numeric
+from sketchjax.arguments.options import as_flag, as_number, as_scale
+from sketchjax.arguments.padding import can_pad, padded, padded_matrix
+from sketchjax.core.internals import is_eager, is_traced
+from sketchjax.core.transfer import for_jit
 from sketchjax.losses import Loss
-from sketchjax.options import as_flag, as_number, as_scale
-from sketchjax.padding import can_pad, padded, padded_matrix
+from sketchjax.operators.adopted import from_host
+from sketchjax.operators.conversion import densified, is_sparse
+from sketchjax.operators.dense import Dense
 from sketchjax.regression.fit import Fit
 from sketchjax.regression.loss_forms import checked_loss
 from sketchjax.regression.search import Start

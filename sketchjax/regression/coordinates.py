@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sketchjax.linalg.dense import dot, row_sums, transposed_dot
+from sketchjax.core.products import dot, row_sums, transposed_dot
+from sketchjax.core.tracing import when
 from sketchjax.linalg.whitening import RANK_ROUNDINGS, Whitening, inverse_root
-from sketchjax.tracing import when
 
 
 class Coordinates(NamedTuple):

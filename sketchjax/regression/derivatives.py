@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sketchjax.linalg.dense import dot
-from sketchjax.linalg.implicit import attach_derivative, known_value
+from sketchjax.core.implicit import attach_derivative, known_value
+from sketchjax.core.products import dot
+from sketchjax.core.tracing import pytree, when
 from sketchjax.linalg.whitening import in_basis, inverse_root, precise_gram
 from sketchjax.losses import traits_of
 from sketchjax.regression.loss_forms import is_linear_program
@@ -16,7 +17,6 @@ from sketchjax.regression.scale import S_LOSS, ScaleRule
 from sketchjax.regression.search import Found, scale_rule
 from sketchjax.regression.task import Estimate, Task, filled, objective, pose, usable_rows
 from sketchjax.status import Status
-from sketchjax.tracing import pytree, when
 
 # A ridge of this many roundings of the data's own stiffness leaves a derivative three digits.
 _FIRM = 1e3

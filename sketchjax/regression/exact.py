@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 from jax import lax
 
-from sketchjax.linalg.batching import in_groups
+from sketchjax.core.batching import in_groups
 from sketchjax.regression.derivatives import differentiable
 from sketchjax.regression.row_space import fit_wide
 from sketchjax.regression.search import Options, search

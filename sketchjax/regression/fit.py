@@ -5,8 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from sketchjax.boundary import public
-from sketchjax.inputs import (
+from sketchjax.arguments.data import (
     as_one_row,
     check_column_names,
     check_matrix,
@@ -14,12 +13,13 @@ from sketchjax.inputs import (
     first_row,
     numeric,
 )
-from sketchjax.internals import is_traced
+from sketchjax.arguments.padding import row_by_row
+from sketchjax.core.boundary import public
+from sketchjax.core.internals import is_traced
+from sketchjax.core.precision import host_precision
+from sketchjax.core.tracing import pytree, static
 from sketchjax.losses import Loss
-from sketchjax.padding import row_by_row
-from sketchjax.precision import host_precision
 from sketchjax.status import HasStatus
-from sketchjax.tracing import pytree, static
 
 
 @pytree

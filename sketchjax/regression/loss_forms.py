@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from sketchjax.internals import is_traced
+from sketchjax.arguments.options import as_loss
+from sketchjax.arguments.probing import SLACK, unexplained_change, with_traits
+from sketchjax.core.internals import is_traced
 from sketchjax.losses import L1, Huber, Loss, Traits, traits_of
-from sketchjax.options import as_loss
-from sketchjax.probing import SLACK, unexplained_change, with_traits
 
 _UNIT_HUBER = Huber(1.0)
 

@@ -4,12 +4,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sketchjax.linalg.dense import Dense, dot
-from sketchjax.linalg.design import Design
-from sketchjax.linalg.implicit import known_value
-from sketchjax.linalg.typical import dominated
+from sketchjax.core.implicit import known_value
+from sketchjax.core.products import dot
 from sketchjax.linalg.whitening import blur_of, standardise
 from sketchjax.losses import traits_of
+from sketchjax.operators.dense import Dense
+from sketchjax.operators.design import Design
+from sketchjax.operators.typical import dominated
 from sketchjax.regression.exact import fit_exactly
 from sketchjax.regression.reduction import sketch_rows
 from sketchjax.regression.search import Options
@@ -24,13 +25,9 @@ from sketchjax.regression.task import (
     pose,
     usable_rows,
 )
-from sketchjax.sketches import (
-    RowSample,
-    Sketch,
-    uniform_sample,
-)
-from sketchjax.sketches.row_sample import draw
-from sketchjax.sketches.samplers import sensitivities
+from sketchjax.sketches import RowSample, Sketch, uniform_sample
+from sketchjax.sketches.sampling.row_sample import draw
+from sketchjax.sketches.sampling.samplers import sensitivities
 from sketchjax.status import Status
 
 

@@ -3,12 +3,12 @@
 import jax
 import jax.numpy as jnp
 
-from sketchjax.linalg.dense import dot, row_sums
-from sketchjax.linalg.design import Design
-from sketchjax.linalg.typical import typical_indices
+from sketchjax.core.products import dot, row_sums
+from sketchjax.core.tracing import when
 from sketchjax.linalg.whitening import Whitening, blur_of, data_rounding
+from sketchjax.operators.design import Design
+from sketchjax.operators.typical import typical_indices
 from sketchjax.regression.problem import Problem, positive_or
-from sketchjax.tracing import when
 
 #: The step after the last pass is trusted to shrink the gradient by at most this factor.
 LAST_STEP_GAIN = 1e3

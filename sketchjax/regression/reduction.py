@@ -3,11 +3,12 @@
 import jax
 import jax.numpy as jnp
 
-from sketchjax.linalg.dense import Dense, dot
-from sketchjax.linalg.design import Design
+from sketchjax.core.hashing import probes
+from sketchjax.core.products import dot
+from sketchjax.operators.dense import Dense
+from sketchjax.operators.design import Design
 from sketchjax.regression.problem import Problem
 from sketchjax.sketches import Sketch
-from sketchjax.sketches.noise import probes
 
 _PROJECTIONS = 8
 

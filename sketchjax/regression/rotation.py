@@ -13,12 +13,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sketchjax.linalg.dense import Dense, dot
-from sketchjax.linalg.implicit import known_value
+from sketchjax.core.implicit import known_value
+from sketchjax.core.products import dot
+from sketchjax.core.tracing import when
 from sketchjax.linalg.whitening import Whitening, blank_whitening, standardise
+from sketchjax.operators.dense import Dense
 from sketchjax.regression.optimality import hides_rank
 from sketchjax.regression.task import Estimate, Start, Task
-from sketchjax.tracing import when
 
 # An entry under this many roundings of the terms that it came from has cancelled to zero.
 _CANCELLED = 16

@@ -8,9 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 
-from sketchjax.linalg.dense import Dense, dot, transposed_dot
-from sketchjax.linalg.implicit import known_value
+from sketchjax.core.hashing import uniforms
+from sketchjax.core.implicit import known_value
+from sketchjax.core.products import dot, transposed_dot
 from sketchjax.linalg.whitening import RANK_ROUNDINGS, data_rounding, inverse_root, standardise
+from sketchjax.operators.dense import Dense
 from sketchjax.regression.task import (
     Estimate,
     Start,
@@ -20,7 +22,6 @@ from sketchjax.regression.task import (
     loss_slopes,
     usable_rows,
 )
-from sketchjax.sketches.noise import uniforms
 from sketchjax.status import Status
 
 # Two rows that differ by this many roundings are the same row.

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sketchjax.linalg.selection import middle_values, weighted_median
+from sketchjax.core.tracing import pytree, when
+from sketchjax.linalg.quantiles import middle_values, weighted_median
 from sketchjax.losses import Tukey
 from sketchjax.regression.problem import Problem, positive_or
-from sketchjax.tracing import pytree, when
 
 #: The median of |N(0, 1)|.
 NORMAL_MAD = 0.6744897501960817

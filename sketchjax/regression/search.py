@@ -8,23 +8,17 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sketchjax.linalg.dense import row_sums
-from sketchjax.linalg.formed_design import formed
+from sketchjax.core.products import row_sums
+from sketchjax.core.tracing import pytree, select, static, when
 from sketchjax.linalg.whitening import Whitening, whiten
 from sketchjax.losses import traits_of
-from sketchjax.regression.continuation import raise_power, sharpen_kinks, with_power_up_to
+from sketchjax.operators.dense_design import formed
 from sketchjax.regression.coordinates import Coordinates
-from sketchjax.regression.descent import Limits, Solution, descend
-from sketchjax.regression.first_order import optimise
-from sketchjax.regression.gross_rows import tamed_weights
 from sketchjax.regression.loss_forms import RoundedCheck, is_linear_program, quantile_level
 from sketchjax.regression.optimality import gross_error, hides_rank, is_stationary
 from sketchjax.regression.problem import Problem, positive_or
-from sketchjax.regression.quantile import band_size, solve_exactly
 from sketchjax.regression.reduction import sketched
 from sketchjax.regression.rotation import Rotation, whiten_evenly
-from sketchjax.regression.rough_fit import Guess, rough_fit
-from sketchjax.regression.s_search import s_start
 from sketchjax.regression.scale import (
     S_LOSS,
     FixedScale,
@@ -34,6 +28,13 @@ from sketchjax.regression.scale import (
     estimated_scale,
     median_share,
 )
+from sketchjax.regression.solvers.continuation import raise_power, sharpen_kinks, with_power_up_to
+from sketchjax.regression.solvers.descent import Limits, Solution, descend
+from sketchjax.regression.solvers.first_order import optimise
+from sketchjax.regression.solvers.quantile import band_size, solve_exactly
+from sketchjax.regression.solvers.reweighting import Guess, rough_fit
+from sketchjax.regression.starts.gross_rows import tamed_weights
+from sketchjax.regression.starts.s_search import s_start
 from sketchjax.regression.task import (
     Start,
     Task,
@@ -45,7 +46,6 @@ from sketchjax.regression.task import (
 )
 from sketchjax.sketches import Sketch, uniform_sample
 from sketchjax.status import Status
-from sketchjax.tracing import pytree, select, static, when
 
 _SAMPLE_ROWS_PER_COLUMN = 120
 _SMALLEST_SAMPLE = 2000

@@ -9,16 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from sketchjax import sketches
-from sketchjax.inputs import Matrix, as_size
-from sketchjax.internals import is_traced
+from sketchjax.arguments.data import Matrix, as_size
+from sketchjax.core.internals import is_traced
 from sketchjax.losses import Loss, traits_of
 from sketchjax.regression.loss_forms import is_linear_program
 from sketchjax.regression.task import Task
-from sketchjax.sketches import (
-    Sketch,
-    SparseSign,
-)
-from sketchjax.sketches.row_sample import draw
+from sketchjax.sketches import Sketch, SparseSign
+from sketchjax.sketches.sampling.row_sample import draw
 
 _USE_SAMPLING = "use sketch=sj.sensitivity_sample, sketch=None or refine=True"
 

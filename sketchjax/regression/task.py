@@ -8,17 +8,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sketchjax.inputs import Matrix
-from sketchjax.linalg.batching import over_targets
-from sketchjax.linalg.design import Design
+from sketchjax.arguments.data import Matrix
+from sketchjax.core.batching import over_targets
+from sketchjax.core.tracing import pytree, select, static
 from sketchjax.linalg.whitening import Whitening, raw_design
 from sketchjax.losses import Loss, Quantile, traits_of
+from sketchjax.operators.design import Design
 from sketchjax.regression.coordinates import Coordinates, coordinates
 from sketchjax.regression.loss_forms import RoundedKinks, RoundedPower, kink_width
-from sketchjax.regression.problem import Problem
-from sketchjax.regression.rounding import Rounding
+from sketchjax.regression.problem import Problem, Rounding
 from sketchjax.status import Status, nan_if_failed, status_of, weight_failures
-from sketchjax.tracing import pytree, select, static
 
 
 @pytree

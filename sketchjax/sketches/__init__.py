@@ -4,9 +4,9 @@ from sketchjax.sketches.base import Sketch
 from sketchjax.sketches.generated import Gaussian, Stable
 from sketchjax.sketches.hadamard import fwht
 from sketchjax.sketches.hashed import CountSketch, MSketch, SparseSign
-from sketchjax.sketches.leverage import leverage_scores, lewis_weights
-from sketchjax.sketches.row_sample import RowSample, uniform_sample
-from sketchjax.sketches.samplers import (
+from sketchjax.sketches.sampling.leverage import leverage_scores, lewis_weights
+from sketchjax.sketches.sampling.row_sample import RowSample, uniform_sample
+from sketchjax.sketches.sampling.samplers import (
     leverage_sample,
     lewis_sample,
     residual_sample,

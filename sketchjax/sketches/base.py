@@ -11,16 +11,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sketchjax.boundary import public
-from sketchjax.inputs import as_key, as_size, compute_dtype, numeric
-from sketchjax.internals import is_traced
-from sketchjax.linalg.blocking import is_sharded
-from sketchjax.linalg.dense import Dense
-from sketchjax.linalg.sharding import row_parts, with_automatic_axes
-from sketchjax.linalg.sparse import Sparse
-from sketchjax.linalg.sparse_input import as_sparse, is_sparse
-from sketchjax.linalg.transfer import on_device
-from sketchjax.tracing import pytree, register_attributes
+from sketchjax.arguments.data import as_key, as_size, compute_dtype, numeric
+from sketchjax.core.boundary import public
+from sketchjax.core.internals import is_traced
+from sketchjax.core.sharding import row_parts, with_automatic_axes
+from sketchjax.core.tracing import pytree, register_attributes
+from sketchjax.core.transfer import on_device
+from sketchjax.core.tuning import is_sharded
+from sketchjax.operators.conversion import as_sparse, is_sparse
+from sketchjax.operators.dense import Dense
+from sketchjax.operators.sparse import Sparse
 
 Operand = jax.Array | Sparse
 #: (offset, length) -> those rows of a matrix

@@ -9,13 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sketchjax.internals import is_traced
-from sketchjax.linalg.blocking import block_length
-from sketchjax.linalg.dense import transposed_dot
-from sketchjax.linalg.loops import accumulate
-from sketchjax.linalg.sparse import Sparse
+from sketchjax.core.hashing import (
+    counter,
+    normal_entries,
+    seed_of,
+    uniform_entries,
+)
+from sketchjax.core.internals import is_traced
+from sketchjax.core.loops import accumulate
+from sketchjax.core.products import transposed_dot
+from sketchjax.core.tuning import block_length
+from sketchjax.operators.sparse import Sparse
 from sketchjax.sketches.base import Oblivious
-from sketchjax.sketches.hashing import as_uniform, counter, random_bits, seed_at, seed_of
 
 
 class Generated(Oblivious):
@@ -24,12 +29,6 @@ class Generated(Oblivious):
     def _entries(self, positions: jax.Array, outputs: jax.Array, dtype: np.dtype) -> jax.Array:
         """The block of Sᵀ with rows `positions` and columns `outputs`."""
         raise NotImplementedError
-
-    def _uniforms(
-        self, use: str, positions: jax.Array, outputs: jax.Array, dtype: Any
-    ) -> jax.Array:
-        seed = lax.optimization_barrier(seed_at(seed_of(self.key, use, self.m), positions[:, None]))
-        return as_uniform(random_bits(seed, outputs[None]), dtype)
 
     def apply_dense(self, block: jax.Array, start: jax.Array | None) -> jax.Array:
         length = block_length(len(block), self.m + block.shape[1], block.dtype, at_least=256)
@@ -71,8 +70,7 @@ class Gaussian(Generated):
     """
 
     def _entries(self, positions: jax.Array, outputs: jax.Array, dtype: np.dtype) -> jax.Array:
-        uniforms = self._uniforms("normal", positions, outputs, dtype)
-        return lax.erf_inv(uniforms) * math.sqrt(2 / self.m)
+        return normal_entries(self.key, self.m, positions, outputs, dtype)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -102,13 +100,17 @@ class Stable(Generated):
 
     def _entries(self, positions: jax.Array, outputs: jax.Array, dtype: np.dtype) -> jax.Array:
         """Chambers, Mallows and Stuck's formula, from an angle and an exponential variable."""
-        turn = self._uniforms("angle", positions, outputs, dtype)
+
+        def uniforms(use: str) -> jax.Array:
+            return uniform_entries(seed_of(self.key, use, self.m), positions, outputs, dtype)
+
+        turn = uniforms("angle")
         cosine = _sine(1 - jnp.abs(turn))
         if isinstance(self.p, float) and self.p == 1:
             return _sine(turn) / cosine
         p = lax.stop_gradient(jnp.asarray(self.p, dtype))
         p = jnp.where((p > 0) & (p <= 2), p, jnp.nan)
-        waiting = -jnp.log1p((self._uniforms("waiting", positions, outputs, dtype) - 1) / 2)
+        waiting = -jnp.log1p((uniforms("waiting") - 1) / 2)
         spread = _sine(1 - jnp.abs((1 - p) * turn)) / (waiting * cosine)
         angle = jnp.abs(p * turn)
         sine = jnp.sign(turn) * _sine(jnp.minimum(angle, 2 - angle))

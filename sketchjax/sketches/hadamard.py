@@ -10,15 +10,15 @@ import numpy as np
 import scipy.linalg
 from jax import lax
 
-from sketchjax.boundary import public
-from sketchjax.inputs import compute_dtype, numeric
-from sketchjax.internals import multilinear
-from sketchjax.linalg.blocking import block_length, hadamard_radix, has_cache_blocks, is_sharded
-from sketchjax.linalg.dense import dot
-from sketchjax.linalg.indexing import rows_at
-from sketchjax.linalg.loops import assemble, fold
-from sketchjax.linalg.sharding import with_automatic_axes
-from sketchjax.linalg.transfer import on_device
+from sketchjax.arguments.data import compute_dtype, numeric
+from sketchjax.core.boundary import public
+from sketchjax.core.indexing import rows_at
+from sketchjax.core.internals import multilinear
+from sketchjax.core.loops import assemble, fold
+from sketchjax.core.products import dot
+from sketchjax.core.sharding import with_automatic_axes
+from sketchjax.core.transfer import on_device
+from sketchjax.core.tuning import block_length, hadamard_radix, has_cache_blocks, is_sharded
 
 
 @public

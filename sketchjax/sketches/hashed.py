@@ -10,22 +10,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sketchjax.inputs import as_size, compute_dtype
-from sketchjax.internals import is_eager, multilinear
-from sketchjax.linalg.blocking import (
+from sketchjax.arguments.data import as_size, compute_dtype
+from sketchjax.core.hashing import as_sign, below, random_bits, seed_at, seed_of
+from sketchjax.core.indexing import add_at, pick, rows_at
+from sketchjax.core.internals import is_eager, multilinear
+from sketchjax.core.loops import accumulate, fold
+from sketchjax.core.products import transposed_dot
+from sketchjax.core.transfer import ALIGNMENT, on_device
+from sketchjax.core.tuning import (
     block_length,
     is_sharded,
     reads_host_memory,
     scatter_copies,
     scatter_lanes,
 )
-from sketchjax.linalg.dense import transposed_dot
-from sketchjax.linalg.indexing import add_at, pick, rows_at
-from sketchjax.linalg.loops import accumulate, fold
-from sketchjax.linalg.sparse import Sparse, entry_block_length
-from sketchjax.linalg.transfer import ALIGNMENT, on_device
+from sketchjax.operators.sparse import Sparse, entry_block_length
 from sketchjax.sketches.base import Oblivious, Read
-from sketchjax.sketches.hashing import as_sign, below, random_bits, seed_at, seed_of
 
 # Sums of one sign grow and then cancel. This many terms leave float32 about five digits.
 _LONGEST_FLOAT32_SUM = 1024

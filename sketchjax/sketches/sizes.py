@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
-from sketchjax.inputs import as_size
+from sketchjax.arguments.data import as_size
 from sketchjax.sketches.generated import Gaussian
 from sketchjax.sketches.hashed import CountSketch, SparseSign
-from sketchjax.sketches.samplers import leverage_sample
+from sketchjax.sketches.sampling.samplers import leverage_sample
 from sketchjax.sketches.srht import SRHT
 
 

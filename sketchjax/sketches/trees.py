@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.dtypes import float0
 
-from sketchjax.boundary import public
-from sketchjax.inputs import as_key, as_size, compute_dtype, numeric
-from sketchjax.linalg.transfer import for_jit, on_device
+from sketchjax.arguments.data import as_key, as_size, compute_dtype, numeric
+from sketchjax.core.boundary import public
+from sketchjax.core.hashing import as_sign, counter
+from sketchjax.core.transfer import for_jit, on_device
 from sketchjax.sketches.hashed import CountSketch
-from sketchjax.sketches.hashing import as_sign, counter
 
 _WINDOW = 2**32
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sketchjax.linalg.dense import dot
+from sketchjax.core.products import dot
 from sketchjax.linalg.whitening import inverse_root
 from sketchjax.regression.scale import NORMAL_MAD
 from sketchjax.regression.task import Task

@@ -8,19 +8,23 @@ import jax
 import numpy as np
 
 from sketchjax.linalg.whitening import Whitening
-from sketchjax.regression import covariance
-from sketchjax.regression.bandwidth import bandwidth_for, needs_bandwidth
-from sketchjax.regression.covariance import Clusters, Errors, Setting, Terms
 from sketchjax.regression.fit import Fit
+from sketchjax.regression.inference import covariance
+from sketchjax.regression.inference.covariance import (
+    Clusters,
+    Errors,
+    Setting,
+    Terms,
+    bandwidth_for,
+    needs_bandwidth,
+)
 from sketchjax.regression.problem import Problem
 from sketchjax.regression.task import Task, pose
 from sketchjax.stream.arguments import standardised
-from sketchjax.stream.clusters import ClusterSums
 from sketchjax.stream.pilot import Pilot, whiten_sample
 from sketchjax.stream.quartiles import Spread
-from sketchjax.stream.rows import DOUBLE, Rows, count, padded, target_tasks
+from sketchjax.stream.rows import DOUBLE, Rows, added, count, padded, target_tasks
 from sketchjax.stream.source import Source
-from sketchjax.stream.sums import added
 
 
 class _Target(NamedTuple):
@@ -139,3 +143,22 @@ def _row_terms(task: Task, target: _Target, labels: Any, kind: str) -> tuple[Ter
 def _sandwich(task: Task, target: _Target, terms: Terms, clusters: Clusters | None) -> Errors:
     problem = _problem(task, target.setting.white, target.total)
     return covariance.sandwich(task.loss, problem, target.setting, terms, clusters)
+
+
+class ClusterSums:
+    """One row of sums for each label seen so far."""
+
+    def __init__(self, width: int) -> None:
+        self._numbers: dict[object, int] = {}
+        self._sums = np.zeros((1, width))
+
+    def add(self, labels: np.ndarray, sums: np.ndarray) -> None:
+        """`labels` are distinct."""
+        places = [self._numbers.setdefault(label, len(self._numbers)) for label in labels.tolist()]
+        if len(self._numbers) > len(self._sums):
+            self._sums = np.pad(self._sums, ((0, len(self._numbers)), (0, 0)))
+        self._sums[places] += sums
+
+    @property
+    def sums(self) -> np.ndarray:
+        return self._sums[: len(self._numbers)]

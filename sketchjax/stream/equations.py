@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from sketchjax.inputs import Matrix
-from sketchjax.linalg.dense import dot
-from sketchjax.linalg.design import Design
-from sketchjax.linalg.selection import middle_values
+from sketchjax.arguments.data import Matrix
+from sketchjax.core.products import dot
+from sketchjax.linalg.quantiles import middle_values
+from sketchjax.operators.design import Design
 from sketchjax.regression.loss_forms import is_linear_program, quantile_level
 from sketchjax.regression.problem import positive_or
 from sketchjax.regression.scale import NORMAL_MAD, S_LOSS, bisquare

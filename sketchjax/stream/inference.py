@@ -7,19 +7,18 @@ import jax
 import numpy as np
 
 from sketchjax import regression
-from sketchjax.boundary import public
-from sketchjax.options import as_flag
-from sketchjax.regression.covariance import Errors
+from sketchjax.arguments.options import as_flag
+from sketchjax.core.boundary import public
 from sketchjax.regression.fit import Fit
-from sketchjax.regression.inference import check_request
-from sketchjax.regression.summary import Summary
+from sketchjax.regression.inference.api import check_request
+from sketchjax.regression.inference.covariance import Errors
+from sketchjax.regression.inference.summary import Summary
 from sketchjax.stream.arguments import as_in_memory, check_layout, make_model
 from sketchjax.stream.covariance import standard_errors
 from sketchjax.stream.pilot import first_pass, sample_size
 from sketchjax.stream.reservoir import generator
-from sketchjax.stream.rows import regroup
+from sketchjax.stream.rows import regroup, stacked
 from sketchjax.stream.source import Source
-from sketchjax.stream.sums import stacked
 
 
 @public

@@ -6,16 +6,16 @@ import jax
 import numpy as np
 import scipy.sparse
 
-from sketchjax.inputs import (
+from sketchjax.arguments.data import (
     check_entry_order,
     check_row_order,
     column_names,
     compute_dtype,
     numeric,
 )
-from sketchjax.linalg.blocking import block_length
-from sketchjax.linalg.sparse_input import as_scipy, is_sparse
-from sketchjax.precision import host_precision
+from sketchjax.core.precision import host_precision
+from sketchjax.core.tuning import block_length
+from sketchjax.operators.conversion import as_scipy, is_sparse
 from sketchjax.regression.arguments import deciding_arrays
 from sketchjax.status import Status
 from sketchjax.stream.rows import DOUBLE, Rows, count, take

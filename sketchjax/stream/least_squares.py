@@ -6,16 +6,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sketchjax.inputs import Matrix
+from sketchjax.arguments.data import Matrix
 from sketchjax.linalg.whitening import Whitening
 from sketchjax.regression.coordinates import Coordinates
 from sketchjax.regression.task import Task, coordinates_for
 from sketchjax.status import Status
 from sketchjax.stream.equations import Point
 from sketchjax.stream.pilot import Frame, Pilot
+from sketchjax.stream.rows import sum_over
 from sketchjax.stream.sample_fit import Answer
 from sketchjax.stream.source import Source
-from sketchjax.stream.sums import sum_over
 
 # In a whitened basis, less curvature than this means that a target's own weights lose rank.
 _NULL = 1e-12

@@ -6,18 +6,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from sketchjax.boundary import public
-from sketchjax.inputs import as_key, as_size
-from sketchjax.lowrank import arguments
+from sketchjax.arguments.data import as_key, as_size
+from sketchjax.arguments.options import as_flag, as_tol, in_range
+from sketchjax.core.boundary import public
+from sketchjax.core.tracing import pytree, static
 from sketchjax.lowrank.results import Names, coordinates, describe, on_new_rows, transposed
-from sketchjax.lowrank.svd import SVD, report_passes
+from sketchjax.lowrank.svd.api import SVD, report_passes
 from sketchjax.lowrank.triplets import stable_signs
-from sketchjax.options import as_flag, in_range
 from sketchjax.status import HasStatus, Status
-from sketchjax.stream.power import iterate
+from sketchjax.stream.lanczos import iterate
 from sketchjax.stream.rows import DOUBLE
 from sketchjax.stream.source import Source
-from sketchjax.tracing import pytree, static
 
 
 @pytree
@@ -91,7 +90,7 @@ def svd(
         raise TypeError(f"init must be an earlier result of svd, got {type(init).__name__}")
     source = Source(blocks, "stream.svd", labelled=False, once=passes == 1, throw=throw)
     with jax.enable_x64(True):
-        tol = arguments.as_tol(tol, DOUBLE, throw)
+        tol = as_tol(tol, DOUBLE, throw)
         source.open()
         d = source.width
         if rank > d:

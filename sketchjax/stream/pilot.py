@@ -7,16 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sketchjax.inputs import Matrix, as_size
-from sketchjax.linalg.dense import dot
-from sketchjax.linalg.design import Design
+from sketchjax.arguments.data import Matrix, as_size
+from sketchjax.core.products import dot
+from sketchjax.core.tracing import pytree, static
 from sketchjax.linalg.whitening import Whitening, inverse_root, raw_design, whiten
+from sketchjax.operators.design import Design
 from sketchjax.regression.arguments import MAX_FACTOR_WIDTH
 from sketchjax.regression.optimality import hides_rank
 from sketchjax.stream.reservoir import Reservoir, for_the_stream
 from sketchjax.stream.rows import DOUBLE, Rows, count, join, to_device
 from sketchjax.stream.source import Source
-from sketchjax.tracing import pytree, static
 
 MAX_TARGETS = 256
 MAX_DENSE_WIDTH = 1024

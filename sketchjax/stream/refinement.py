@@ -18,13 +18,20 @@ from sketchjax.regression.task import Task, objective
 from sketchjax.status import Status
 from sketchjax.stream.calibration import calibrate
 from sketchjax.stream.equations import Focus, Point, cost, focus_on, has_s_estimate, measure
-from sketchjax.stream.hops import continued, has_changed_optimum
 from sketchjax.stream.pilot import Frame, Pilot, reweighted
 from sketchjax.stream.reservoir import Reservoir
-from sketchjax.stream.rows import Rows, computed, count, padded, target_tasks, to_device
+from sketchjax.stream.rows import (
+    Rows,
+    added,
+    computed,
+    count,
+    padded,
+    stacked,
+    target_tasks,
+    to_device,
+)
 from sketchjax.stream.sample_fit import Answer
 from sketchjax.stream.source import Source
-from sketchjax.stream.sums import added, stacked
 from sketchjax.stream.ties import in_doubt, with_duals
 
 # A fall in a linear program's cost under this share of the move is rounding on a flat face.
@@ -158,3 +165,21 @@ def _compare(
         flat = jnp.abs(before - after) <= _FLAT * (weights * jnp.abs(moves[0])).sum()
         flat &= task.ridge is None or jnp.allclose(old.xs[0, :-1], new.xs[0, :-1], tol, tol)
     return still, flat, cost(task, r[:, 0], old.scale)
+
+
+def has_changed_optimum(old: Point, new: Answer) -> bool:
+    """Whether an M-step from much the same S-estimate has ended in another local optimum.
+
+    An MM-estimate that kept jumping between them from sample to sample would never settle.
+    """
+    fit, start = np.linalg.norm(new.point.xs - old.xs, axis=1)
+    return new.status == Status.CONVERGED and fit > 10 * start + 1e-3 * new.point.scale
+
+
+def continued(
+    task: Task, old: Point, new: Answer, solve: Callable[[Task, Point], Answer]
+) -> Answer:
+    """`new`, with an M-step that starts from the last one, and so stays near its optimum."""
+    (_, s_estimate), scale = new.point
+    found = solve(task.replace(scale=scale), Point(old.xs[:1], scale))
+    return found._replace(point=Point(np.stack([found.point.xs[0], s_estimate]), scale))

@@ -7,21 +7,20 @@ import jax
 import numpy as np
 
 from sketchjax import regression
-from sketchjax.boundary import public
-from sketchjax.inputs import as_key
+from sketchjax.arguments.data import as_key
+from sketchjax.arguments.options import as_flag, as_max_steps, as_number, earlier_result, in_range
+from sketchjax.arguments.probing import as_given
+from sketchjax.core.boundary import public
 from sketchjax.losses import Huber, Loss
-from sketchjax.options import as_flag, as_max_steps, as_number, earlier_result, in_range
-from sketchjax.probing import as_given
 from sketchjax.regression.fit import Fit
 from sketchjax.regression.task import Estimate
 from sketchjax.status import Status, report
 from sketchjax.stream.arguments import as_in_memory, check_layout, make_model
 from sketchjax.stream.pilot import first_pass, sample_size
 from sketchjax.stream.reservoir import generator
-from sketchjax.stream.rows import DOUBLE
+from sketchjax.stream.rows import DOUBLE, stacked
 from sketchjax.stream.source import Source
 from sketchjax.stream.stages import failed, fit_stream
-from sketchjax.stream.sums import stacked
 
 _HUBER = Huber()
 _MAX_STEPS = 30

@@ -1,4 +1,4 @@
-"""Rows on the host, and their way to the device in shapes that compile once."""
+"""Rows on the host, their way to the device in shapes that compile once, and sums over them."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -7,11 +7,11 @@ import jax
 import numpy as np
 import scipy.sparse
 
-from sketchjax.inputs import Matrix
-from sketchjax.linalg.dense import Dense
-from sketchjax.linalg.sparse import Sparse
-from sketchjax.linalg.transfer import aligned_empty
-from sketchjax.padding import padded_sparse
+from sketchjax.arguments.data import Matrix
+from sketchjax.arguments.padding import padded_sparse
+from sketchjax.core.transfer import aligned_empty
+from sketchjax.operators.dense import Dense
+from sketchjax.operators.sparse import Sparse
 from sketchjax.regression.task import Task
 
 #: Arrays of one length. "A" is dense or CSR. "b" and "w" have a column for each target.
@@ -115,3 +115,21 @@ def target_tasks(model: Task, rows: Rows, length: int) -> Callable[[int], Task]:
 def _padded_sparse(A: Any, length: int, dtype: np.dtype) -> Sparse:
     """The stored entries are padded to a power of two."""
     return jax.device_put(padded_sparse(A, length, max(1 << A.nnz.bit_length(), length), dtype))
+
+
+def added(total: Any, terms: Any) -> Any:
+    """The sum of two pytrees, of which the first may be None."""
+    terms = jax.device_get(terms)
+    return terms if total is None else jax.tree.map(np.add, total, terms)
+
+
+def stacked(trees: list[Any], axis: int = 0) -> Any:
+    return jax.tree.map(lambda *leaves: np.stack(leaves, axis), *trees)
+
+
+def sum_over(chunks: Iterable[Rows], length: int, terms: Callable[..., Any]) -> Any:
+    """The sum of `terms(matrix, b, w)`."""
+    total = None
+    for _, found in computed(chunks, lambda chunk: terms(*to_device(chunk, length, "b", "w"))):
+        total = added(total, found)
+    return total

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 
-from sketchjax.linalg.dense import Dense
+from sketchjax.operators.dense import Dense
 from sketchjax.regression.loss_forms import is_linear_program
 from sketchjax.regression.search import Options, search
 from sketchjax.regression.task import Start, Task

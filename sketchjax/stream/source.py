@@ -12,11 +12,11 @@ import numpy as np
 import scipy.sparse
 from tqdm.auto import tqdm
 
-from sketchjax.boundary import callers_settings, under
-from sketchjax.inputs import check_row_order
-from sketchjax.internals import is_eager
-from sketchjax.precision import host_precision
-from sketchjax.regression.inference import cluster_labels
+from sketchjax.arguments.data import check_row_order
+from sketchjax.core.boundary import callers_settings, under
+from sketchjax.core.internals import is_eager
+from sketchjax.core.precision import host_precision
+from sketchjax.regression.inference.api import cluster_labels
 from sketchjax.stream.layout import Layout
 from sketchjax.stream.rows import Rows, count, regroup, take
 

@@ -100,7 +100,7 @@ def test_huber_beats_the_svd_and_the_published_cost_on_blocks(key):
 
 
 def test_missing_entries_of_a_wide_matrix_in_several_blocks(key, rng, monkeypatch):
-    monkeypatch.setattr("sketchjax.linalg.blocking._CPU_BLOCK_BYTES", 1 << 18)
+    monkeypatch.setattr("sketchjax.core.tuning._CPU_BLOCK_BYTES", 1 << 18)
     A, clean = corrupted(rng, 150, 601, 3)
     A += 0.01 * rng.normal(size=A.shape)
     seen = rng.random(A.shape) < 0.6

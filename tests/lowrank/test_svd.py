@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from sklearn.datasets import load_digits
 
 import sketchjax as sj
-from sketchjax.lowrank.frobenius import default_sketch
+from sketchjax.lowrank.svd.frobenius import default_sketch
 
 # The references mix float32 results with float64 data.
 pytestmark = pytest.mark.lenient
@@ -98,7 +98,7 @@ def test_centred_digits_with_signs_and_a_warm_start(key):
 
 @pytest.mark.parametrize("shape", [(401, D), (D, 401)])
 def test_centring_in_float32_loses_nothing_to_a_huge_column(key, with_spectrum, shape, monkeypatch):
-    monkeypatch.setattr("sketchjax.linalg.blocking._CPU_BLOCK_BYTES", 50_000)
+    monkeypatch.setattr("sketchjax.core.tuning._CPU_BLOCK_BYTES", 50_000)
     A = with_spectrum(*shape, 1 / J).astype(np.float32)
     A[:, 3] = 1.7e9
     U, s, Vt = jax.device_get(sj.svd(key, A, RANK, center=True))
@@ -108,7 +108,7 @@ def test_centring_in_float32_loses_nothing_to_a_huge_column(key, with_spectrum, 
 
 
 def test_a_wide_matrix_is_not_copied(key, monkeypatch):
-    monkeypatch.setattr("sketchjax.linalg.blocking._ACCELERATOR_BLOCK_BYTES", 1 << 22)
+    monkeypatch.setattr("sketchjax.core.tuning._ACCELERATOR_BLOCK_BYTES", 1 << 22)
     wide = jax.ShapeDtypeStruct((1000, 50_000), np.float32)
     product = jax.jit(lambda A: A @ default_sketch(key, 200, 50_000, RANK).T)
     assert product.lower(wide).compile().memory_analysis().temp_size_in_bytes < wide.size
@@ -169,7 +169,7 @@ def test_gradient_of_the_one_pass_algorithm(rng, derivatives):
 
 
 def test_second_derivative_through_centred_blocks(key, rng, monkeypatch):
-    monkeypatch.setattr("sketchjax.linalg.blocking._CPU_BLOCK_BYTES", 1000)
+    monkeypatch.setattr("sketchjax.core.tuning._CPU_BLOCK_BYTES", 1000)
 
     def curvature(svd):
         def cubes(t):

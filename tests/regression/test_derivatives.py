@@ -6,7 +6,7 @@ import pytest
 from jax.experimental.sparse import BCOO
 
 import sketchjax as sj
-from sketchjax.linalg import blocking
+from sketchjax.core import tuning
 from sketchjax.losses import L1L2, L2, Fair, Huber, Lp, Quantile, Tukey
 from tests.references import SOLVER_LOSSES, central_difference, contaminated
 
@@ -88,7 +88,7 @@ def test_gradients_over_many_blocks():
 
 def test_second_derivatives_over_many_blocks(monkeypatch):
     for name in ("_CPU_BLOCK_BYTES", "_ACCELERATOR_BLOCK_BYTES"):
-        monkeypatch.setattr(blocking, name, 3000)
+        monkeypatch.setattr(tuning, name, 3000)
     (A, b), change = contaminated(301, 3), contaminated(301, 3, seed=1)[0]
     slope = jax.grad(lambda t: (sj.lstsq(KEY, A + t * change, b).coef ** 2).sum())
     bend = jax.jit(lambda t: jax.jvp(slope, (t,), (1.0,))[1])(0.0)

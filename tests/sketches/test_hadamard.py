@@ -26,7 +26,7 @@ def reference(x, axis):
 @pytest.mark.parametrize("small_blocks", [False, True])
 def test_equals_the_hadamard_matrix(shape, axis, dtype, small_blocks, monkeypatch):
     if small_blocks:
-        monkeypatch.setattr("sketchjax.linalg.blocking._CPU_BLOCK_BYTES", 3000)
+        monkeypatch.setattr("sketchjax.core.tuning._CPU_BLOCK_BYTES", 3000)
         shape = (5, *shape)
         axis += axis >= 0
     x = np.random.default_rng(0).standard_normal(shape).astype(dtype)

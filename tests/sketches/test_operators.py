@@ -65,8 +65,8 @@ def test_parts_add_up_and_have_gradients(key, family):
 
 @pytest.mark.parametrize("family", [sj.SparseSign, sj.Gaussian, sj.SRHT])
 def test_block_loops_with_a_ragged_end(key, family, monkeypatch):
-    monkeypatch.setattr("sketchjax.linalg.blocking._CPU_BLOCK_BYTES", 2000)
-    monkeypatch.setattr("sketchjax.linalg.blocking._ACCELERATOR_BLOCK_BYTES", 2000)
+    monkeypatch.setattr("sketchjax.core.tuning._CPU_BLOCK_BYTES", 2000)
+    monkeypatch.setattr("sketchjax.core.tuning._ACCELERATOR_BLOCK_BYTES", 2000)
     S, tall = family(key, M, 1003), rng.standard_normal((1003, 3))
     dense = np.asarray(S.todense())
     result, pull_back = jax.vjp(lambda block: S.apply(block, 6), tall[6:])
@@ -77,7 +77,7 @@ def test_block_loops_with_a_ragged_end(key, family, monkeypatch):
 
 
 def test_a_wide_matrix_in_blocks_of_columns(key, monkeypatch):
-    monkeypatch.setattr("sketchjax.linalg.blocking._CPU_BLOCK_BYTES", 2000)
+    monkeypatch.setattr("sketchjax.core.tuning._CPU_BLOCK_BYTES", 2000)
     S, wide = sj.SparseSign(key, M, 1003), rng.standard_normal((3, 1003))
     dense = np.asarray(S.todense())
     result, pull_back = jax.vjp(lambda wide: wide @ S.T, wide)

@@ -11,8 +11,8 @@ import scipy.linalg
 import scipy.stats
 
 import sketchjax as sj
+from sketchjax.core.hashing import below, counter, random_bits, seed_of, shuffled
 from sketchjax.losses import L1L2, Fair, Huber
-from sketchjax.sketches.hashing import below, counter, random_bits, seed_of, shuffled
 
 FAILURE = 1e-4
 EMBEDDINGS = [sj.CountSketch, sj.SparseSign, sj.Gaussian, sj.SRHT]

@@ -1,0 +1,1 @@
+"""Factors, and choices of columns, that resist corrupt entries."""

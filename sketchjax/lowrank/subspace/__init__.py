@@ -1,0 +1,1 @@
+"""Subspaces that resist outlying rows."""

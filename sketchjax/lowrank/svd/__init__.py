@@ -1,0 +1,1 @@
+"""The best approximation in the Frobenius norm."""

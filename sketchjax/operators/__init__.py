@@ -1,0 +1,1 @@
+"""Dense and sparse matrices, plain and standardised, behind the operations that solvers use."""

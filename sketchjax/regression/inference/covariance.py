@@ -1,0 +1,241 @@
+"""The covariance of an M-estimate: bread, meat, bread.
+
+The `row_terms` of several parts of the rows add up, so a stream takes the same steps.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.special import ndtr, ndtri
+from jax.scipy.stats import norm
+
+from sketchjax.core.products import dot, transposed_dot
+from sketchjax.linalg.quantiles import signed_quantile
+from sketchjax.linalg.whitening import Whitening, inverse_root, whiten
+from sketchjax.losses import Loss, traits_of
+from sketchjax.operators.design import Design
+from sketchjax.regression.loss_forms import is_linear_program, quantile_level
+from sketchjax.regression.problem import Problem, positive_or
+from sketchjax.regression.starts.gross_rows import tamed_weights
+from sketchjax.regression.task import Start, Task, coordinates_for, input_status, pose, row_count
+
+
+class Errors(NamedTuple):
+    """The fields of a `Summary`."""
+
+    stderr: jax.Array
+    intercept_stderr: jax.Array
+    covariance: jax.Array
+    intercept_covariance: jax.Array
+    dof: jax.Array
+
+
+class Setting(NamedTuple):
+    """What all rows share. Their terms are in v = r/`scale` and in y = their row of Z @ `basis`."""
+
+    white: Whitening  # with the gain of the coordinates
+    basis: jax.Array
+    free: jax.Array  # columns that span what neither the data nor a ridge determines
+    scale: jax.Array
+    fitted_scale: jax.Array
+    observations: jax.Array
+    bandwidth: jax.Array | None = None
+
+
+class Terms(NamedTuple):
+    """Means over the rows. Each kind of error needs only some of them."""
+
+    bread: jax.Array  # of ψ′·y·yᵀ, or under independence of y·yᵀ
+    meat: jax.Array | None = None  # of ψ²·y·yᵀ
+    scores: tuple[jax.Array, ...] | None = None  # of ψ², ψ′ and ψ′²
+
+
+class Clusters(NamedTuple):
+    """Each cluster's sum of ψ·y, and how many clusters have any weight."""
+
+    sums: jax.Array
+    present: jax.Array
+
+
+def standard_errors(
+    task: Task, fitted: Start, kind: str, labels: jax.Array | None, label_count: int
+) -> tuple[Errors, jax.Array]:
+    """The errors of the fit `fitted` to `task`, and the status of the data."""
+    status = input_status(task, scan_matrix=True)
+    fixed = lax.stop_gradient(task)
+    design = task.design().precentred()
+    white = whiten(lax.stop_gradient(design), tamed_weights(fixed))
+    design = design.replace(shift=white.shift, gain=white.gain)
+    residual = pose(task, design).residual(design.from_coefficients(fitted.coef, fitted.intercept))
+    count = row_count(task.weights, len(task.b), task.b.dtype)
+    setting = make_setting(task, white, residual, fitted.scale, count)
+    problem = pose(task, design.replace(gain=setting.white.gain))
+    v = residual / setting.scale
+    if needs_bandwidth(task.loss):
+        setting = setting._replace(bandwidth=hall_sheather(task.loss, problem, v, count))
+
+    terms, sums = row_terms(task.loss, problem, setting, v, kind, labels, label_count)
+    clusters = None
+    if labels is not None:
+        weight = jax.ops.segment_sum(problem.weigh(jnp.ones_like(v)), labels, label_count)
+        clusters = Clusters(sums, (weight > 0).sum(dtype=v.dtype))
+    errors = sandwich(task.loss, problem, setting, terms, clusters)
+    return Errors(*(jnp.where(status == 0, value, jnp.nan) for value in errors)), status
+
+
+def make_setting(
+    task: Task,
+    white: Whitening,
+    residual: jax.Array,
+    fitted_scale: jax.Array,
+    observations: jax.Array,
+) -> Setting:
+    """With no bandwidth yet. Any positive scale will do for a loss that has none."""
+    loss, shares = task.loss, (1 if task.weights is None else task.weights) / task.total
+    spread = lax.stop_gradient(positive_or((shares * jnp.abs(residual)).sum(), 1))
+    scale = spread if loss.scale_free else positive_or(fitted_scale, spread)
+    if (check := traits_of(loss).check) is not None and check.width is not None:
+        scale = check.width
+    frame = coordinates_for(*lax.stop_gradient((task, white, scale)))
+    white, free = white._replace(gain=frame.gain), frame.null * ~frame.held
+    return Setting(white, frame.basis, free, scale, fitted_scale, observations)
+
+
+def row_terms(
+    loss: Loss,
+    problem: Problem,
+    setting: Setting,
+    v: jax.Array,
+    kind: str,
+    labels: jax.Array | None,
+    label_count: int,
+) -> tuple[Terms, Any]:
+    """The part of the means that these rows give, and with `labels` their sums by cluster."""
+    psi, curvature = _scores(loss, problem.loss, v, setting.bandwidth)
+    squares = psi**2
+    if is_linear_program(loss):
+        tau = quantile_level(problem.loss)
+        squares = jnp.ones_like(v) * tau * (1 - tau)  # their known mean
+
+    def gram(values: jax.Array) -> jax.Array:
+        return problem.design.gram(problem.weigh(values), setting.basis) / problem.total
+
+    if kind == "iid":
+        scores = tuple(map(problem.mean, (squares, curvature, curvature**2)))
+        return Terms(gram(jnp.ones_like(v)), scores=scores), None
+    to_counts = setting.observations / problem.total
+    if labels is None:
+        # A count repeats a row's noise, and a relative weight multiplies it.
+        relative = jnp.where(problem.total < setting.observations, problem.weigh(to_counts), 1)
+        return Terms(gram(curvature), gram(relative * squares)), None
+    sums = problem.design.group_sums(problem.weigh(psi) * to_counts, labels, label_count)
+    return Terms(gram(curvature)), dot(sums, setting.basis)
+
+
+def _scores(loss: Loss, posed: Loss, v: jax.Array, bandwidth: Any) -> tuple[jax.Array, jax.Array]:
+    """ψ(v), and ψ′(v) averaged over the bandwidth where it has a spike."""
+    traits = traits_of(loss)
+    if is_linear_program(loss):
+        return posed.psi(v), norm.pdf(v / bandwidth) / bandwidth
+    if traits.check is not None:
+        tau, width = traits.check.tau, jnp.maximum(1, bandwidth / 100)
+        upper, lower = tau * width - v, (tau - 1) * width - v
+        return posed.psi(v), (ndtr(upper / bandwidth) - ndtr(lower / bandwidth)) / width
+    # The solver rounds a kink, but the errors are those of the true loss.
+    if not needs_bandwidth(loss):
+        return loss.psi(v), loss.curvature(v)
+    window = (loss.psi(v + bandwidth) - loss.psi(v - bandwidth)) / (2 * bandwidth)
+    if traits.kinked:
+        return posed.psi(v), window
+    return loss.psi(v), jnp.where(traits.power <= 2, window, loss.curvature(v))
+
+
+def _corrected(
+    loss: Loss, setting: Setting, terms: Terms, clusters: Clusters | None
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The bread, the meat with its correction for small samples, and the degrees of freedom."""
+    count, rank = setting.observations, setting.white.kept.sum()
+    dof = jnp.where(count > rank, count - rank, jnp.nan)
+    if clusters is not None:
+        spare = jnp.where(clusters.present > 1, clusters.present - 1, jnp.nan)
+        meat = transposed_dot(clusters.sums, clusters.sums) / count
+        return terms.bread, meat * (clusters.present / spare) * ((count - 1) / dof), spare
+    # Powell's sandwich for a quantile has no correction. The others are HC1 and Huber's H1.
+    inflation = (dof if is_linear_program(loss) else count) / dof
+    if terms.scores is None:
+        assert terms.meat is not None
+        return terms.bread, terms.meat * inflation, dof
+    square, slope, slope_square = terms.scores
+    if not is_linear_program(loss):
+        inflation *= (1 + rank / count * (slope_square / slope**2 - 1)) ** 2
+    # As in statsmodels, RLM's intervals are normal, and those of least squares are Student's.
+    dof = dof if loss.scale_free else dof * jnp.inf
+    return slope * terms.bread, square * inflation * terms.bread, dof
+
+
+def sandwich(
+    loss: Loss, problem: Problem, setting: Setting, terms: Terms, clusters: Clusters | None
+) -> Errors:
+    """The errors in the caller's units, from the terms of all rows."""
+    _, basis, null, scale, fitted_scale, observations, _ = setting
+    design, width = problem.design, len(problem.design.gain)
+    bread, meat, dof = _corrected(loss, setting, terms, clusters)
+    bread = problem.penalised(bread * problem.total, basis, scale)
+    # The cost can be flat where the data has full rank, as between the two rows of a dummy.
+    least = lax.stop_gradient(problem.eps**0.5 * jnp.trace(bread) / len(bread))
+    flat = ~((inverse_root(lax.stop_gradient(bread)) ** 2).max(1) * least < 1).all()
+    root = inverse_root(bread + flat * least * jnp.eye(len(bread), dtype=bread.dtype))
+    readout = _readout(design)
+    inverse = dot(dot(readout, basis), dot(root, root.T))
+    loose = flat & (((least * inverse) ** 2).sum(1) > 1e-4 * (dot(readout, basis) ** 2).sum(1))
+    covariance = dot(dot(inverse, meat), inverse.T) / observations
+
+    leak = (dot(readout, null) ** 2).sum(1) / positive_or((readout**2).sum(1), 1)
+    # An exact fit is the limit s → 0, in which the errors vanish.
+    unit = jnp.append(design.gain, jnp.ones(1, scale.dtype)) * jnp.where(
+        fitted_scale == 0, 0, scale
+    )
+    unit = jnp.where(loose | (leak > 100 * problem.eps), jnp.nan, unit)
+    variance = jnp.diagonal(covariance)
+    stderr = jnp.where(variance <= 0, 0, jnp.sqrt(jnp.where(variance <= 0, 1, variance))) * unit
+    covariance = covariance * unit * unit[:, None]
+    slopes = covariance[:width, :width]
+    return Errors(stderr[:width], stderr[width], slopes, covariance[:width, width], dof)
+
+
+def _readout(design: Design) -> jax.Array:
+    """The (d + 1, k) map from x to coef/gain and the intercept."""
+    width = len(design.gain)
+    rows = jnp.eye(width + 1, design.shape[1], dtype=design.dtype)
+    return rows.at[width, :width].set(-design.shift * design.gain)
+
+
+def needs_bandwidth(loss: Loss) -> bool:
+    """Whether ψ′ is infinite somewhere, so that its mean needs a kernel."""
+    traits = traits_of(loss)
+    return traits.kinked or traits.check is not None or traits.power is not None
+
+
+def hall_sheather(loss: Loss, problem: Problem, v: jax.Array, count: jax.Array) -> jax.Array:
+    """Hall and Sheather's bandwidth for a 95% interval, in the units of v."""
+    loss, problem, v, count = lax.stop_gradient((loss, problem, v, count))
+    deviation = jnp.sqrt(problem.mean((v - problem.mean(v)) ** 2) * count / (count - 1))
+    quartiles = lax.map(
+        lambda level: signed_quantile(v, problem.weights, count, level),
+        jnp.array([0.25, 0.75], v.dtype),
+    )
+    return bandwidth_for(loss, deviation, quartiles, count)
+
+
+def bandwidth_for(loss: Loss, deviation: Any, quartiles: Any, count: Any) -> jax.Array:
+    """That bandwidth, from the residuals' standard deviation and their lower and upper quartile."""
+    tau = jnp.asarray(quantile_level(loss), quartiles.dtype)
+    spread = jnp.minimum(deviation, positive_or((quartiles[1] - quartiles[0]) / 1.34, deviation))
+    z = ndtri(tau)
+    share = (1.959963984540054**2 * 1.5 * norm.pdf(z) ** 2 / (2 * z**2 + 1) / count) ** (1 / 3)
+    share /= 2 ** jnp.maximum(jnp.ceil(jnp.log2(share / jnp.minimum(tau, 1 - tau))), 0)
+    return positive_or(
+        (ndtri(tau + share) - ndtri(tau - share)) * spread, float(jnp.finfo(z.dtype).eps)
+    )

@@ -1,0 +1,1 @@
+"""The search that starts a fit whose loss is not convex."""

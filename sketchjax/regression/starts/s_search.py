@@ -1,0 +1,159 @@
+"""A start for the S-estimate that outliers in A or in b cannot capture.
+
+Many subsets are fitted and improved on a few rows, and the best few on more. Some are random sets
+of k rows, as in Salibian-Barrera and Yohai's fast-S. With many columns such a set is rarely clean,
+so the others are the half of the rows that lies nearest the median in some direction.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from sketchjax.core.hashing import uniforms
+from sketchjax.core.loops import sweep
+from sketchjax.core.products import dot
+from sketchjax.core.tracing import when
+from sketchjax.core.tuning import block_length
+from sketchjax.linalg.quantiles import middle_values
+from sketchjax.losses import Huber
+from sketchjax.operators.dense import Dense
+from sketchjax.regression.problem import Problem, positive_or
+from sketchjax.regression.reduction import row_norms
+from sketchjax.regression.scale import S_LOSS, MedianScale, ScaleRule, bisquare
+from sketchjax.regression.solvers.reweighting import Guess, damped_solve, rough_fit
+from sketchjax.regression.starts.rare_categories import rare_categories, refit_rare_categories
+from sketchjax.sketches.sampling.row_sample import draw
+
+_MOST_TRIALS = 500
+# Whitened entries are cut off here, so that their squares stay finite.
+_HUGE = 1e12
+_TRIAL_FLOPS = 1e9
+_FINALISTS = 3
+_ROUNDS = 3
+_LEVEL_TRIALS = 4
+# Two fits are of different kinds if the mean bisquare of their difference is above this.
+_DISTINCT = 0.35
+
+
+def s_start(
+    key: jax.Array, problem: Problem, tamed: jax.Array | None, basis: jax.Array, rule: ScaleRule
+) -> Guess:
+    """The x with the least S-scale that the search finds. `basis` whitens the `tamed` weights."""
+    assert tamed is not None
+    design, (count, width) = problem.design, problem.design.shape
+    size = max(2000, 30 * width)
+    own = problem.weigh(jnp.ones_like(tamed))
+    if count > size:
+        # Half by leverage, so that rare features are present.
+        leverage = jnp.where(tamed > 0, tamed * row_norms(key, design, basis) ** 2, 0)
+        drawn = draw(key, size, own + leverage)
+        chosen, shares = drawn.indices, drawn.weights
+    else:
+        chosen, shares = jnp.arange(count), jnp.ones_like(tamed)
+    rows, b, weights = Dense(design.take(chosen)), problem.b[chosen], shares * own[chosen]
+    sample = problem.on_rows(
+        Dense(jnp.clip(dot(rows.values, basis), -_HUGE, _HUGE)), b, weights
+    ).replace(penalty=None, rounding=problem.rounding.in_basis(basis))
+    stride = max(len(b) // max(400, 8 * width), 1)
+    few = sample.on_rows(
+        Dense(sample.design.matrix.values[::stride]), b[::stride], weights[::stride]
+    )
+    least = problem.rounding.unit * problem.eps
+
+    def refine(
+        data: Problem, y: jax.Array, scale: jax.Array, weights: jax.Array, steps: int
+    ) -> tuple[jax.Array, jax.Array]:
+        def step(_: int, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            y = _refit(data, state[0], state[2])
+            residual = data.residual(y)
+            scale = jnp.maximum(rule.target(data, residual, state[1]), least)
+            return y, scale, data.weigh(S_LOSS.weight(residual / scale))
+
+        return lax.fori_loop(0, steps, step, (y, scale, weights))[:2]
+
+    # A convex fit settles the directions that few rows reach.
+    identity = jnp.eye(width, dtype=b.dtype)
+    zero = Guess(jnp.zeros_like(basis[0]), positive_or(sample.mean(jnp.abs(b)), 1), identity[0, 0])
+    convex = sample.replace(loss=Huber(), weights=shares * tamed[chosen])
+    base, scale, _ = rough_fit(convex, identity, MedianScale(), zero)
+    trials = int(min(max(_TRIAL_FLOPS / (len(few.b) * width**2), 24), _MOST_TRIALS))
+    subsets = _subsets(key, few, rows.values[::stride], trials)
+    subsets = subsets.at[0].set(few.weigh(S_LOSS.weight(few.residual(base) / scale)))
+
+    def try_subsets(block: jax.Array, *_: object) -> tuple[tuple[jax.Array, jax.Array], None]:
+        return jax.vmap(lambda chosen: refine(few, base, scale, chosen, 3))(block), None
+
+    group = block_length(trials, len(few.b) * width, b.dtype)
+    ys, scales = sweep(try_subsets, subsets, group)[0]
+    best = _finalists(few, ys, jnp.nan_to_num(scales, nan=jnp.inf))
+
+    levels = rare_categories(key, rows.values, weights)
+    priorities = uniforms(key, "levels", (_ROUNDS * _LEVEL_TRIALS, len(b)), b)
+
+    def one_round(state: Any, priorities: jax.Array) -> tuple[Any, None]:
+        def regain(vs: jax.Array) -> jax.Array:
+            return lax.map(lambda v: refit_rare_categories(sample, levels, v, priorities), vs)
+
+        def improve(y: jax.Array, scale: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array]:
+            weights = sample.weigh(S_LOSS.weight(v))
+            return refine(sample, y, scale, weights, 4 if count > size else 14)
+
+        ys, scales = state
+        vs = jax.vmap(sample.residual)(ys) / scales[:, None]
+        return jax.vmap(improve)(ys, scales, when(levels.any(), regain, vs)), None
+
+    rounds = priorities.reshape(_ROUNDS, -1, len(b))
+    ys, scales = lax.scan(one_round, (ys[best], scales[best]), rounds)[0]
+    xs = dot(ys, basis.T)
+    if count > size:
+        # Rival fits can differ by less than the noise of the sample.
+        scales = lax.map(
+            lambda at: rule.target(problem, problem.residual(at[0]), at[1]), (xs, scales)
+        )
+    winner = jnp.nanargmin(scales)
+    return Guess(xs[winner], jnp.maximum(scales[winner], least), zero.step_size)
+
+
+def _finalists(data: Problem, ys: jax.Array, scales: jax.Array) -> jax.Array:
+    """The best trials, and the best of each other kind, since the best tend to be one fit."""
+    fitted = data.design.times(ys.T).T
+
+    def pick(open_scales: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
+        best = jnp.argmin(open_scales)
+        distance = jax.vmap(data.mean)(bisquare((fitted - fitted[best]) / scales[best]))
+        return jnp.where(distance > _DISTINCT, open_scales, jnp.inf), best
+
+    distinct = lax.scan(pick, scales, length=2 * _FINALISTS)[1]
+    return jnp.concatenate([lax.top_k(-scales, _FINALISTS)[1], distinct[1:]])
+
+
+def _refit(data: Problem, y: jax.Array, weights: jax.Array) -> jax.Array:
+    """Weighted least squares. Directions that the weights leave open keep their fitted values."""
+    gram = data.design.gram(weights)
+    downhill = data.design.transposed_times(weights * data.residual(y))
+    return y + damped_solve(gram, downhill, jnp.trace(gram) / len(y))
+
+
+def _subsets(key: jax.Array, data: Problem, rows: jax.Array, trials: int) -> jax.Array:
+    """One row of weights for each trial."""
+    assert data.weights is not None
+    count, width = rows.shape
+    ends = jnp.cumsum(data.weights)
+    places = (uniforms(key, "subsets", (trials, width), rows) + 1) / 2 * ends[-1]
+    picks = jnp.minimum(jnp.searchsorted(ends, places), count - 1)
+    halves = max(trials // 5, 12)
+    elemental = jax.vmap(lambda chosen: jnp.zeros_like(data.b).at[chosen].set(1))(picks[halves:])
+
+    def median(values: jax.Array) -> jax.Array:
+        return middle_values(values, data.weights, data.mean(values), rtol=0.01)[1]
+
+    points = jnp.where(data.weights[:, None] > 0, jnp.column_stack([rows, data.b]), jnp.nan)
+    points = jnp.nan_to_num(points - jnp.nanmedian(points, axis=0))
+    spread = jax.vmap(median, 1)(jnp.abs(points))
+    points = jnp.clip(points / jnp.where(spread > 0, spread, jnp.inf), -1e9, 1e9)
+    balls = jnp.stack([(points[:, :-1] ** 2).sum(1), (points**2).sum(1)])
+    distances = jnp.concatenate([balls, jnp.abs(dot(points[picks[2:halves, 0]], points.T))])
+    central = (distances <= jax.vmap(median)(distances)[:, None]) * data.weights
+    return jnp.concatenate([elemental, central])

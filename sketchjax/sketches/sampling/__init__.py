@@ -1,0 +1,1 @@
+"""Row samples, and the scores that they are drawn by."""
