@@ -1,7 +1,7 @@
 """Sets up `.venv` with what a task needs, then runs the task. Only Python and pip are required.
 
 python run.py quickstart           fit a real data set
-python run.py test [PYTEST ARGS]   run the tests
+python run.py test [PYTEST ARGS]   run the tests; `-m slow` runs the long ones instead
 python run.py bench [SUITE ...]    run the benchmarks
 python run.py lint                 run ruff and mypy
 
@@ -9,6 +9,7 @@ With --here first, the task runs in the current environment, such as one with JA
 """
 
 import os
+import shlex
 import subprocess
 import sys
 import venv
@@ -18,7 +19,7 @@ ROOT = Path(__file__).resolve().parent
 #: The extra that each task installs, and the arguments of Python for each of its steps.
 TASKS = {
     "quickstart": ("data", ["examples/quickstart.py"]),
-    "test": ("test", ["-m pytest -q -n auto --maxprocesses 8 --dist worksteal"]),
+    "test": ("test", ["-m pytest -q -n auto --maxprocesses 8 --dist worksteal -m 'not slow'"]),
     "bench": ("bench", ["-m benchmarks"]),
     "lint": ("lint", ["-m ruff check .", "-m ruff format --check .", "-m mypy"]),
 }
@@ -47,7 +48,7 @@ def main(arguments):
     extra, steps = TASKS[task]
     python = sys.executable if here else prepared_python(extra)
     for step in steps:
-        call(python, *step.split(), *rest)
+        call(python, *shlex.split(step), *rest)
 
 
 if __name__ == "__main__":

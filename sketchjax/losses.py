@@ -62,9 +62,13 @@ class Loss:
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if "__call__" in vars(cls):
-            for name in set(_OF_THE_FORMULA) - set(vars(cls)):
-                if cls.__module__ != __name__ and getattr(cls, name) is not vars(Loss)[name]:
+
+        def owner(name: str) -> int:
+            return next(i for i, base in enumerate(cls.__mro__) if name in vars(base))
+
+        if cls.__mro__[formula := owner("__call__")].__module__ != __name__:
+            for name in _OF_THE_FORMULA:
+                if owner(name) > formula and issubclass(cls.__mro__[owner(name)], Loss):
                     setattr(cls, name, vars(Loss)[name])
         register_attributes(cls, _is_structure)
 

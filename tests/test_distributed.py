@@ -2,11 +2,13 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 import sketchjax as sj
 from examples import many_processes
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_answer_of_one(key):
     output = subprocess.check_output([sys.executable, many_processes.__file__], text=True)
     printed = {line.split()[0]: line.split()[1:] for line in output.splitlines() if line}

@@ -24,6 +24,7 @@ def read(path):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if SNIPPET.search(read(page))], ids=lambda page: page.name
 )
+@pytest.mark.slow
 def test_snippets_run(page, x64_off, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text, namespace = read(page), {"__name__": "snippets"}

@@ -60,16 +60,19 @@ def standardise(
         shift = ninther(design.matrix.take(typical_indices(design.shape[0], weights)))
     design = design.replace(shift=shift, gain=jnp.ones_like(shift))
     total, sizes, varies = design.column_sizes(weights, blur_of(shift), stride)
+    varies |= sizes > mean_blur_of(shift)
     sizes = jnp.where(varies, sizes, jnp.abs(shift))
     return design.replace(gain=1 / jnp.where(sizes == 0, 1, sizes)), total, varies
 
 
 def blur_of(values: jax.Array) -> jax.Array:
-    """How far apart two computations of the same values can be.
-
-    In float32 it must stay under a difference of 1 in a million, which is real data.
-    """
+    """How far apart two computations of the same values can be, at most."""
     return jnp.abs(values) * (jnp.finfo(values.dtype).eps * (8 if values.itemsize == 4 else 32))
+
+
+def mean_blur_of(values: jax.Array) -> jax.Array:
+    """The same on average. Float32 counters and timestamps can vary by only a few roundings."""
+    return jnp.abs(values) * (jnp.finfo(values.dtype).eps * (1.5 if values.itemsize == 4 else 32))
 
 
 def data_rounding(shift: jax.Array, gain: jax.Array) -> jax.Array:
@@ -95,11 +98,11 @@ def whiten(design: Design, weights: jax.Array | None, *, thorough: bool = False)
         finished = (state[0] == 1) | (found.kept.all() & jnp.isfinite(found.basis[-1, -1]))
         return jnp.int32(~finished), found
 
-    start = jnp.int32(stride), blank_whitening(design)
+    start = jnp.int32(stride), _blank_whitening(design)
     return lax.while_loop(lambda state: state[0] > 0, attempt, start)[1]
 
 
-def blank_whitening(design: Design) -> Whitening:
+def _blank_whitening(design: Design) -> Whitening:
     """One of the right shapes, to start a loop with."""
     square = jnp.zeros((design.shape[1],) * 2, design.dtype)
     return Whitening(design.shift, design.gain, square, jnp.zeros(len(square), bool), square)

@@ -6,19 +6,20 @@ import numpy as np
 
 from sketchjax.core.sharding import running_total
 
-# Multiples of the golden ratio, which no period in the data can keep in step with.
-_PLACES = (np.arange(1, 10) * 0.6180339887498949) % 1
+# Rows are taken at its multiples, which no period in the data can keep in step with.
+_GOLDEN_RATIO = 0.6180339887498949
 # Whole tickets add up exactly, where a float32 running sum would land on rows of weight zero.
 _TICKETS = 2.0**30
 
 
-def typical_indices(count: int, weights: jax.Array | None) -> jax.Array:
-    """Nine rows that are spread over the weight."""
+def typical_indices(count: int, weights: jax.Array | None, size: int = 9) -> jax.Array:
+    """`size` rows that are spread over the weight."""
+    places = (np.arange(1, size + 1) * _GOLDEN_RATIO) % 1
     if weights is None:
-        return jnp.asarray((_PLACES * count).astype(np.int32))
+        return jnp.asarray((places * count).astype(np.int32))
     tickets = jnp.where(weights > 0, jnp.ceil(weights / weights.sum() * _TICKETS), 0)
     ends = running_total(tickets.astype(jnp.uint32))
-    drawn = (ends[-1] * _PLACES.astype(np.float32)).astype(jnp.uint32)
+    drawn = (ends[-1] * places.astype(np.float32)).astype(jnp.uint32)
     return jnp.minimum((ends <= drawn[:, None]).sum(1, dtype=jnp.int32), count - 1)
 
 

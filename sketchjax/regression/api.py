@@ -1,7 +1,6 @@
 """`regress` and `lstsq`."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -22,15 +21,14 @@ from sketchjax.arguments.options import as_flag, as_max_steps, as_number, earlie
 from sketchjax.arguments.padding import can_pad
 from sketchjax.arguments.probing import as_given
 from sketchjax.core.boundary import public
-from sketchjax.core.internals import is_eager
 from sketchjax.core.precision import host_precision
 from sketchjax.core.sharding import with_automatic_axes
 from sketchjax.losses import L2, Huber, Loss
 from sketchjax.operators.dense import Dense
 from sketchjax.regression import one_pass
 from sketchjax.regression.arguments import (
-    MAX_WIDE_SPARSE_ENTRIES,
     as_solver,
+    can_try_again,
     deciding_arrays,
     describe_bad_values,
     make_task,
@@ -135,7 +133,7 @@ def regress(
             as_max_steps(max_steps),
             solver,
             # An eager call compiles the rotation only if it turns out to be needed.
-            rotate="later" if _can_try_again(task) else "if small",
+            rotate="later" if can_try_again(task) else "if small",
         )
         estimate = _solve(key, task, options, refine, sample_size)
         if options.rotate == "later" and _has_uneven_rows(estimate):
@@ -158,12 +156,6 @@ def lstsq(key: chex.PRNGKey, A: Any, b: Any, **options: Any) -> Fit:
     in scaled columns.
     """
     return regress(key, A, b, L2(), **options)
-
-
-def _can_try_again(task: Task) -> bool:
-    """Whether the call can look at its result, and then fit a dense copy of A."""
-    fits = math.prod(task.matrix.shape) <= max(task.matrix.values.size, MAX_WIDE_SPARSE_ENTRIES)
-    return fits and is_eager()
 
 
 def _has_uneven_rows(estimate: Estimate) -> bool:

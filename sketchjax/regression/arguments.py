@@ -1,6 +1,7 @@
 """Checks the arguments of a regression and turns them into a `Task`."""
 
 import inspect
+import math
 from typing import Any
 
 import jax
@@ -119,6 +120,12 @@ def _padded_matrix(A: Any, loss: Loss, dtype: np.dtype) -> Matrix | None:
         return padded_matrix(A, dtype, fewest, tight=not loss.convex)
     rows: Any = padded(A, (width - 1,), dtype) if width <= _WIDEST_PADDED else None
     return None if rows is None else Dense(rows)
+
+
+def can_try_again(task: Task) -> bool:
+    """Whether the call can look at its result, and then work on a dense copy of A."""
+    fits = math.prod(task.matrix.shape) <= max(task.matrix.values.size, MAX_WIDE_SPARSE_ENTRIES)
+    return fits and is_eager()
 
 
 def start_from(fit: Fit, dtype: np.dtype) -> Start:

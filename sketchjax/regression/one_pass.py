@@ -6,7 +6,7 @@ from jax import lax
 
 from sketchjax.core.implicit import known_value
 from sketchjax.core.products import dot
-from sketchjax.linalg.whitening import blur_of, standardise
+from sketchjax.linalg.whitening import mean_blur_of, standardise
 from sketchjax.losses import traits_of
 from sketchjax.operators.dense import Dense
 from sketchjax.operators.design import Design
@@ -132,7 +132,7 @@ def _centred(rows: Dense, design: Design) -> tuple[Dense, Design]:
     """
     columns, ones = lax.stop_gradient((rows.values[:, :-1], rows.values[:, -1]))
     sizes = jnp.abs(columns).max(0)
-    constant = sizes <= blur_of(design.shift * design.gain) * jnp.abs(ones).max()
+    constant = sizes <= mean_blur_of(design.shift * design.gain) * jnp.abs(ones).max()
     # A huge entry would carry the mean away.
     means = dot(ones, columns) / dot(ones, ones)
     means = jnp.where(

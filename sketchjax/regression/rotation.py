@@ -4,10 +4,13 @@ Once the columns are scaled, such rows make them look collinear, and their round
 other rows. A rotation of the columns gives the largest rows exact zeros in all but the first few,
 and leaves a ridge as it is. It is Householder's factorisation with complete pivoting (Powell and
 Reid), applied from the right.
+
+Where the large rows are many, as in a polynomial basis, the directions that this resolves need
+coefficients whose rounding ruins the fit. So a rotated fit must prove itself in the columns of A.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,14 +18,17 @@ from jax import lax
 
 from sketchjax.core.implicit import known_value
 from sketchjax.core.products import dot
-from sketchjax.core.tracing import when
-from sketchjax.linalg.whitening import Whitening, blank_whitening, standardise
+from sketchjax.core.tracing import select, when
+from sketchjax.linalg.whitening import standardise
 from sketchjax.operators.dense import Dense
-from sketchjax.regression.optimality import hides_rank
 from sketchjax.regression.task import Estimate, Start, Task
+
+T = TypeVar("T")
 
 # An entry under this many roundings of the terms that it came from has cancelled to zero.
 _CANCELLED = 16
+# A huge row is fitted as well as it can be if it is missed by this many roundings of its target.
+_TARGET_ROUNDINGS = 256
 
 
 class Rotation(NamedTuple):
@@ -47,10 +53,34 @@ class Rotation(NamedTuple):
             dot(coef / self.unit, self.orthogonal), intercept + dot(self.shift, coef), scale
         )
 
+    def in_columns(self, coef: jax.Array) -> jax.Array:
+        """The coefficients of the columns of A, from those of the rotated ones."""
+        return self.unit * dot(self.orthogonal, coef)
+
     def undone(self, estimate: Estimate) -> Estimate:
         """The estimate in the columns of A."""
-        coef = self.unit * dot(self.orthogonal, estimate.coef)
+        coef = self.in_columns(estimate.coef)
         return estimate._replace(coef=coef, intercept=estimate.intercept - dot(self.shift, coef))
+
+    def lost_in_rounding(self, task: Task, coef: jax.Array) -> jax.Array:
+        """What `in_columns` adds to each residual, where that is beyond the target's own digits."""
+
+        def difference(_: jax.Array) -> jax.Array:
+            lost = dot(self.rows, coef) - dot(
+                task.matrix.todense() - self.shift, self.in_columns(coef)
+            )
+            own = _TARGET_ROUNDINGS * jnp.finfo(lost.dtype).eps * jnp.abs(task.b)
+            return jnp.where(jnp.abs(lost) > own, lost, 0)
+
+        return when(self.needed, difference, jnp.zeros_like(task.b))
+
+
+class _Attempts(NamedTuple):
+    rotation: Rotation
+    result: Any
+    kept: jax.Array  # the result is that of the last attempt
+    uneven: jax.Array  # another is due
+    begun: jax.Array
 
 
 def _rotated(at: Any) -> jax.Array:
@@ -58,33 +88,38 @@ def _rotated(at: Any) -> jax.Array:
     return when(needed, lambda rows: dot(rows, lax.stop_gradient(orthogonal)), rows)
 
 
-def whiten_evenly(
-    task: Task, whiten: Callable[[Task], Whitening]
-) -> tuple[Rotation, Whitening, jax.Array]:
-    """Whiten a dense task. If its rows orthogonal out uneven, rotate it and whiten again.
+def can_rotate(task: Task) -> bool:
+    """A loss that is not convex rejects huge rows instead."""
+    count, width = task.matrix.shape
+    return task.loss.convex and count >= width > 1 and task.has_one_ridge
 
-    Also returns whether they still hide a direction.
+
+def with_even_rows(
+    task: Task,
+    attempt: Callable[[Rotation], tuple[T, jax.Array]],
+    is_better: Callable[[T, T], jax.Array | bool],
+) -> tuple[Rotation, T]:
+    """The result of an `attempt` on a dense task, which also says whether it wants a rotation.
+
+    If it does, a second attempt gets one, and is kept if it `is_better` than the first. The two
+    share one loop, and so one piece of the program.
     """
     A, width = task.matrix.todense(), task.matrix.shape[1]
-
-    def attempt(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        rotation, _, hidden, attempts = state
-        rotation = when(hidden, lambda _: _rotation(task), rotation)
-        rotated = task.replace(matrix=Dense(rotation.rows))
-        white = whiten(rotated)
-        return (
-            rotation,
-            white,
-            hides_rank(rotated.design(), task.weights, white, attempts == 0),
-            attempts + 1,
-        )
-
     none, no = jnp.zeros(width, A.dtype), jnp.zeros((), bool)
     identity = Rotation(no, A, none, none + 1, jnp.eye(width, dtype=A.dtype))
-    start = identity, blank_whitening(task.design()), no, jnp.int32(0)
-    return lax.while_loop(
-        lambda state: (state[3] == 0) | (state[2] & (state[3] == 1)), attempt, start
-    )[:3]
+    attempt = jax.jit(attempt)
+
+    def step(state: _Attempts) -> _Attempts:
+        rotation = when(state.uneven, lambda _: _rotation(task), state.rotation)
+        result, uneven = attempt(rotation)
+        kept = ~state.uneven | is_better(result, state.result)
+        result = select(kept, result, state.result)
+        return _Attempts(rotation, result, kept, uneven & ~state.uneven, ~no)
+
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(attempt, identity)[0])
+    start = _Attempts(identity, blank, no, no, no)
+    end = lax.while_loop(lambda state: ~state.begun | state.uneven, step, start)
+    return when(~end.kept, lambda _: identity, end.rotation), end.result
 
 
 def _rotation(task: Task) -> Rotation:

@@ -12,13 +12,14 @@ from sketchjax.core.products import row_sums
 from sketchjax.core.tracing import pytree, select, static, when
 from sketchjax.linalg.whitening import Whitening, whiten
 from sketchjax.losses import traits_of
+from sketchjax.operators.dense import Dense
 from sketchjax.operators.dense_design import formed
 from sketchjax.regression.coordinates import Coordinates
 from sketchjax.regression.loss_forms import RoundedCheck, is_linear_program, quantile_level
 from sketchjax.regression.optimality import gross_error, hides_rank, is_stationary
 from sketchjax.regression.problem import Problem, positive_or
 from sketchjax.regression.reduction import sketched
-from sketchjax.regression.rotation import Rotation, whiten_evenly
+from sketchjax.regression.rotation import Rotation, can_rotate, with_even_rows
 from sketchjax.regression.scale import (
     S_LOSS,
     FixedScale,
@@ -52,6 +53,8 @@ _SMALLEST_SAMPLE = 2000
 _SAMPLE_CURVATURE_FLOOR = 1e-3
 # Up to this many entries a step is so cheap that the default tolerance is tighter.
 _SMALL_PROBLEM = 1 << 20
+# Two costs within this factor are a tie.
+_TIE = 1.01
 
 
 @pytree
@@ -98,8 +101,57 @@ class Found(NamedTuple):
     unique: jax.Array | None = None
 
 
+class _Attempt(NamedTuple):
+    """A fit, with what it takes to compare it with one in other columns."""
+
+    found: Found
+    coef: jax.Array
+    residual: jax.Array
+
+
 def search(key: jax.Array, task: Task, options: Options) -> Found:
     """The optimum of `task`."""
+    wanted = options.rotate == "now" or (options.rotate == "if small" and task.design().is_small)
+    if wanted and can_rotate(task):
+        return _search_evenly(key, task, options)
+    (found, _, residual), white = _search(key, task, options)
+    if not task.loss.convex or task.matrix.shape[1] < 2:
+        # Such a loss rejects huge rows.
+        return found
+    # A suspicion is enough to call for a second fit, but not to refuse this one.
+    evidence = None if options.rotate == "later" and can_rotate(task) else (task.b, residual)
+    hidden = hides_rank(task.design(), task.weights, white, evidence)
+    hidden &= found.status <= int(Status.NONFINITE)
+    return found._replace(status=jnp.where(hidden, int(Status.UNEVEN_ROWS), found.status))
+
+
+def _search_evenly(key: jax.Array, task: Task, options: Options) -> Found:
+    """`search` for a dense task, in rotated columns if its rows are uneven and that helps."""
+
+    def attempt(rotation: Rotation) -> tuple[_Attempt, jax.Array]:
+        rotated = task.replace(matrix=Dense(rotation.rows))
+        started = options.replace(start=rotation.of_start(options.start))
+        (found, coef, residual), white = _search(key, rotated, started)
+        residual += rotation.lost_in_rounding(task, coef)
+        uneven = hides_rank(rotated.design(), task.weights, white)
+        return _Attempt(found, rotation.in_columns(coef), residual), uneven
+
+    def is_better(new: _Attempt, old: _Attempt) -> jax.Array:
+        def compare(_: jax.Array) -> jax.Array:
+            scale = jnp.fmax(new.found.scale, old.found.scale)
+            costs = [objective(task, fit.residual, fit.coef, scale) for fit in (new, old)]
+            # The rotated fit has more digits, so it wins a tie unless it has failed to converge.
+            troubled = new.found.status > jnp.maximum(old.found.status, int(Status.EXACT_FIT))
+            return jnp.where(troubled, costs[0] * _TIE < costs[1], ~(costs[0] > _TIE * costs[1]))
+
+        return when(old.found.rank > 0, compare, jnp.ones((), bool))
+
+    rotation, best = with_even_rows(task, attempt, is_better)
+    return best.found._replace(rotation=rotation)
+
+
+def _search(key: jax.Array, task: Task, options: Options) -> tuple[_Attempt, Whitening]:
+    """The optimum in the directions that the whitening keeps."""
     # Without weights, a bad entry of A spoils the result, so no pass need look for one.
     status = input_status(task, scan_matrix=task.weights is not None)
     if options.tol is not None:
@@ -107,13 +159,9 @@ def search(key: jax.Array, task: Task, options: Options) -> Found:
     valid = status == int(Status.CONVERGED)
     quadratic = traits_of(task.loss).quadratic
     tamed = tamed_weights(task)
-    rotation, white, hidden = _whitened(task, tamed, options)
-    if rotation is not None:
-        task, options = (
-            rotation.of_task(task),
-            options.replace(start=rotation.of_start(options.start)),
-        )
     raw = formed(task.design().precentred())
+    # Sixteen digits take more passes than an exact Gram matrix costs. Seven do not.
+    white = whiten(raw, tamed, thorough=quadratic and task.b.dtype == jnp.float64)
     b = task.b if raw.live is None else jnp.where(raw.live, task.b, 0)
     shares = 1 / task.total if task.weights is None else task.weights / task.total
     spread = positive_or((jnp.abs(b) * shares).sum(), 1)
@@ -158,33 +206,14 @@ def search(key: jax.Array, task: Task, options: Options) -> Found:
     outcome = jnp.where(optimal, outcome, int(Status.MAX_STEPS))
     finite = jnp.isfinite(row_sums(solution.x)) & ~jnp.isnan(cost)
     outcome = jnp.where(finite, outcome, int(Status.NONFINITE))
-    status = jnp.where(valid, jnp.where(hidden, int(Status.UNEVEN_ROWS), outcome), status)
+    status = jnp.where(valid, outcome, status)
     if design.blocks > 1 and task.weights is None:
         extras["residual"] = solution.residual
-    return Found(
+    found = Found(
         white.shift, frame, spread, solution.x, solution.scale, exact, cost, rank,
-        solution.steps, status, rotation, **extras,
+        solution.steps, status, None, **extras,
     )  # fmt: skip
-
-
-def _whitened(
-    task: Task, weights: jax.Array | None, options: Options
-) -> tuple[Rotation | None, Whitening, jax.Array]:
-    """Any rotation, the whitening after it, and whether uneven rows hide a direction."""
-    # Sixteen digits take more passes than an exact Gram matrix costs. Seven do not.
-    thorough = traits_of(task.loss).quadratic and task.b.dtype == jnp.float64
-
-    def whitening(task: Task) -> Whitening:
-        return whiten(formed(task.design().precentred()), weights, thorough=thorough)
-
-    if not task.loss.convex or task.matrix.shape[1] < 2:
-        # Such a loss rejects huge rows.
-        return None, whitening(task), jnp.zeros((), bool)
-    wanted = options.rotate == "now" or (options.rotate == "if small" and task.design().is_small)
-    if wanted and task.has_one_ridge:
-        return whiten_evenly(task, whitening)
-    white = whitening(task)
-    return None, white, hides_rank(task.design(), weights, white, options.rotate == "later")
+    return _Attempt(found, coef, solution.residual), white
 
 
 def _convex_rule(task: Task, spread: jax.Array) -> ScaleRule:

@@ -125,10 +125,12 @@ def first_pass(rng: np.random.Generator, source: Source, intercept: bool, size: 
         return Pilot(reservoir.held() if total.any() else {}, size, None, total, present, spread)
     rows = reservoir.sample()
     shares = 1 / np.where(total > 0, total, 1)
+    targets = np.where(rows["w"] > 0, rows["b"], 0).sum(1)
     # The rank is judged in the data's own precision, as in memory, unless huge rows hide it there.
     for single in dict.fromkeys([source.dtype != DOUBLE, False]):
         white, matrix, mix, weights = whitened(rows, source.dtype if single else DOUBLE)
-        uneven = bool(_hides_rank(matrix, weights, white, intercept))
+        b = np.pad(targets, (0, len(weights) - len(targets))).astype(weights.dtype)
+        uneven = bool(_hides_rank(matrix, b, weights, white, intercept))
         if not uneven:
             break
     probes = jnp.asarray(np.asarray(white.basis) * np.asarray(white.kept) @ mix)
@@ -171,12 +173,15 @@ def whiten_sample(matrix: Matrix, weights: jax.Array, intercept: bool) -> Whiten
     return jax.tree.map(lambda part: part if part.dtype == bool else part.astype(DOUBLE), white)
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _hides_rank(matrix: Matrix, weights: jax.Array, white: Whitening, intercept: bool) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=4)
+def _hides_rank(
+    matrix: Matrix, b: jax.Array, weights: jax.Array, white: Whitening, intercept: bool
+) -> jax.Array:
+    """Before any fit, the targets stand in for the residuals."""
     white = jax.tree.map(
         lambda part: part if part.dtype == bool else part.astype(matrix.dtype), white
     )
-    return hides_rank(raw_design(matrix, None, intercept), weights, white)
+    return hides_rank(raw_design(matrix, None, intercept), weights, white, (b, b))
 
 
 @functools.partial(jax.jit, static_argnums=3)

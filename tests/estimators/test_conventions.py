@@ -24,6 +24,7 @@ COLUMNS = dict(zip("abc", X.T, strict=True))
 
 @each_estimator
 @pytest.mark.filterwarnings("ignore:Skipping check check_array_api_input")
+@pytest.mark.slow
 def test_check_estimator_passes(estimator, x64_off):
     results = estimator_checks.check_estimator(estimator)
     # scikit-learn itself skips this one unless SciPy was imported with SCIPY_ARRAY_API set.

@@ -59,6 +59,7 @@ def test_low_rank_and_zero_come_back_exactly(key, with_spectrum):
 @pytest.mark.parametrize(
     ("method", "loss"), [("sketch", Lp(1.5)), ("columns", Lp(3.0)), ("enumerate", Lp(0.5))]
 )
+@pytest.mark.slow
 def test_each_algorithm_alone_is_exact_at_low_rank(key, with_spectrum, method, loss):
     shape = (5, 4) if method == "enumerate" else (30, 50)
     for values in ([2, 1], [1e20, 1e19], [1e-20], [0]):
@@ -67,6 +68,7 @@ def test_each_algorithm_alone_is_exact_at_low_rank(key, with_spectrum, method, l
         assert np.abs(fit.reconstruct() - A).max() <= 1e-4 * np.abs(A).max()
 
 
+@pytest.mark.slow
 def test_small_problems_against_linear_programs(key, rng):
     """At rank d − 1, the optimum regresses one column on the others."""
     A = rng.standard_t(2, size=(15, 3))

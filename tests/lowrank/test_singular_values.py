@@ -52,6 +52,7 @@ def hard_spectrum(rng, d, rank):
 
 
 @pytest.mark.parametrize(("d", "rank", "count"), [(800, 1, 60), (300, 10, 32)])
+@pytest.mark.slow
 def test_hard_spectra_on_a_sparse_diagonal(key, rng, d, rank, count):
     exact = np.stack([hard_spectrum(rng, d, rank) for _ in range(count)])
     exact *= 10.0 ** rng.uniform(-20, 25, (count, 1))
@@ -72,6 +73,7 @@ def test_hard_spectra_on_a_sparse_diagonal(key, rng, d, rank, count):
     ("shape", "center", "dtype"),
     [((300, 20), True, "f4"), ((80, 80), False, "f8"), ((50, 700), True, "f4")],
 )
+@pytest.mark.slow
 def test_dense_batches_with_offsets_and_degenerate_rows(
     key, rng, with_spectrum, shape, center, dtype
 ):
@@ -119,6 +121,13 @@ def test_a_start_that_lacks_the_top_components(key):
     assert_values(sj.svd(key, A, rank, init=old).s, values)
 
 
+def test_three_passes_are_enough_where_the_values_fall(key, with_spectrum):
+    values = 1 / np.arange(1.0, 201)
+    found = sj.svd(key, with_spectrum(10_000, 200, values).astype(np.float32), 10, passes=3)
+    assert found.passes == 3
+    assert_values(found.s, values, 1e-3)
+
+
 def test_real_data_in_mixed_units(key):
     A = datasets.load_breast_cancer().data.astype(np.float32)
     assert_leading_values(sj.svd(key, A, 8).s, A)
@@ -148,6 +157,7 @@ def with_offset_columns(rng, n=1600, d=60):
     return A.astype(np.float32)
 
 
+@pytest.mark.slow
 def test_sparse_centring_matches_dense(key, rng):
     A = with_offset_columns(rng)
     sparse, centred = scipy.sparse.csr_array(A), A - A.mean(0, float)
@@ -180,6 +190,7 @@ def test_centring_survives_repeated_and_padded_entries(rng):
 
 
 @pytest.mark.parametrize("kind", [np.asarray, scipy.sparse.csr_array])
+@pytest.mark.slow
 def test_an_offset_column_hides_no_outlying_row(key, rng, kind):
     A = with_offset_columns(rng)
     A[:10, 30:] = 3 * rng.normal(size=(10, 30))

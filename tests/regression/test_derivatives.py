@@ -60,6 +60,7 @@ def test_gradients_with_a_fixed_scale_and_no_ridge(loss):
 
 
 @pytest.mark.parametrize("loss", [L1L2(), Tukey()], ids=repr)
+@pytest.mark.slow
 def test_second_derivatives_through_the_scale(loss):
     def gradient(A, b):
         return jax.grad(lambda b: outputs(sj.regress(KEY, A, b, loss, intercept=True)).sum())(b)

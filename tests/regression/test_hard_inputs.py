@@ -163,6 +163,7 @@ def test_sparse_data_gives_the_dense_fit(loss):
 
 
 @every_loss
+@pytest.mark.slow
 def test_single_row_dummies_are_fitted_under_a_poor_sketch(loss):
     A, b = contaminated(6000, 2)
     A = np.column_stack([A, np.eye(6000, 10)])
@@ -208,6 +209,7 @@ def test_tukey_ignores_huge_entries(dtype, huge):
 
 
 @pytest.mark.optimised
+@pytest.mark.slow
 def test_large_fits_do_not_depend_on_the_key():
     A, b = contaminated(100_000, 8, outliers=0)
     shifted, spiked = A.copy(), A.copy()

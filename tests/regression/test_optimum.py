@@ -65,6 +65,7 @@ def test_stars_ignores_the_giants():
 
 
 @pytest.mark.optimised
+@pytest.mark.slow
 def test_flights_match_statsmodels(key):
     A, b = load_flights()
     fit = sj.regress(key, A, b, intercept=True)
@@ -75,6 +76,7 @@ def test_flights_match_statsmodels(key):
 
 
 @pytest.mark.optimised
+@pytest.mark.slow
 def test_flights_converge_with_a_destination_of_one_flight(key):
     A, b = load_flights(categories=("carrier", "origin", "dest"))
     fit = sj.regress(key, A, b, intercept=True)
@@ -90,6 +92,7 @@ def test_flights_converge_with_a_destination_of_one_flight(key):
     [L1L2(), Fair(), LogCosh(), Lp(1.2), Lp(3.0), Quantile(0.8, 0.3), Quantile(0.3), L1()],
     ids=repr,
 )
+@pytest.mark.slow
 def test_weighted_ridge_fits_minimise_the_documented_cost(key, loss):
     A, b = contaminated()
     weights, scale = np.random.default_rng(1).uniform(0, 2, len(b)), 1 if loss.scale_free else 0.7
@@ -121,6 +124,7 @@ def test_large_quantile_fits_reach_the_linear_program(key, kind, tau, dtype, rto
 
 
 @pytest.mark.parametrize("loss", [Tukey(), Cauchy()], ids=repr)
+@pytest.mark.slow
 def test_mm_estimates_survive_outliers_in_a(key, loss):
     rng = np.random.default_rng(4)
     for distance, spread, pull in [(10, 1, 0), (100, 0.1, 0), (0, 30, 0), (3, 0.3, 60)]:
@@ -205,6 +209,7 @@ def test_each_target_is_its_own_regression(key):
 
 
 @pytest.mark.parametrize("shift", [0, 1])
+@pytest.mark.slow
 def test_tukey_follows_the_clean_rows_of_thin_levels(key, shift):
     rng = np.random.default_rng(0)
     level = np.repeat(np.arange(49), [1000] + [10] * 48)

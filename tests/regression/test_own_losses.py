@@ -54,6 +54,25 @@ def test_a_subclass_is_fitted_by_its_own_formula(parent):
     assert np.abs((3 / (1 + np.exp(-3 * residual)) - 2) @ with_ones(A)).max() < 1e-8
 
 
+def test_a_formula_from_a_mixin_resets_what_the_parent_knew():
+    class Square:
+        def __call__(self, r):
+            return r**2
+
+    class Mixed(Square, L1):
+        pass
+
+    class Derived(Mixed):
+        def psi(self, r):
+            return 2 * r
+
+    class Same(Derived):
+        pass
+
+    assert Mixed().psi(3.0) == 6 and Mixed().traits() is None and not Mixed.scale_free
+    assert Same.psi is Derived.psi
+
+
 @pytest.mark.optimised
 def test_a_users_absolute_value_is_l1(x64_off):
     A32, b = np.float32(A), np.float32(B)
@@ -120,6 +139,7 @@ def test_a_kink_in_a_curved_loss_has_its_derivatives():
     assert fit.objective <= cost(minimise(cost, parameters(fit))) * (1 + 1e-9)
 
 
+@pytest.mark.slow
 def test_errors_of_a_kinked_loss_match_the_spread_of_its_fits():
     rng = np.random.default_rng(0)
     A = rng.standard_normal((500, 2))

@@ -17,8 +17,10 @@ pytestmark = pytest.mark.optimised
 KEY = jax.random.key(0)
 SHAPES = {"tall": (24, 4), "square": (5, 5), "wide": (4, 9)}
 COUNT = 150
-every_shape = pytest.mark.parametrize("shape", SHAPES)
-every_dtype = pytest.mark.parametrize("dtype", [np.float32, np.float64])
+# Each shape and precision is a large program of its own.
+_slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+every_shape = pytest.mark.parametrize("shape", ["tall", _slow("square"), _slow("wide")])
+every_dtype = pytest.mark.parametrize("dtype", [np.float32, _slow(np.float64)])
 
 
 def exact_solve(matrix, right):
@@ -196,6 +198,7 @@ def test_collinear_columns_split_by_the_ridge_at_any_size(dtype):
 
 
 @pytest.mark.parametrize("loss", [Huber(), L1()], ids=repr)
+@pytest.mark.slow
 def test_robust_fits_in_float32_match_float64_on_uneven_data(loss):
     rng = np.random.default_rng(7)
     A, sizes = rng.standard_normal((COUNT, 41, 3)), decades(rng, (COUNT, 1, 3), 10)

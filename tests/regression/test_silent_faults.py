@@ -111,6 +111,47 @@ def test_huge_rows_in_a_large_matrix_are_fitted_or_flagged(rng):
     assert jax.jit(sj.lstsq)(KEY, A, b).status == sj.Status.UNEVEN_ROWS
 
 
+@pytest.mark.parametrize("count", [2000, 50_000], ids=["rotatable", "large"])
+@pytest.mark.slow
+def test_a_polynomial_basis_is_not_taken_for_uneven_rows(rng, count):
+    solve = jax.jit(lambda A, b: sj.lstsq(KEY, A, b, intercept=True))
+    for draw, target in [
+        (rng.uniform, np.sin),
+        (rng.exponential, np.sin),
+        (rng.lognormal, np.square),
+    ]:
+        for degree in (8, 12, 16):
+            x, powers = draw(size=count), np.arange(1, 17)
+            A = np.float32(x[:, None] ** powers * (powers <= degree))
+            b = np.float32(target(x) + 0.1 * rng.normal(size=count))
+            fit = jax.device_get(solve(A, b))
+            residual = b - np.float64(A) @ fit.coef - fit.intercept
+            assert fit.converged and np.mean(residual**2) < 0.11**2
+            np.testing.assert_allclose(fit.objective, np.sum(residual**2) / 2, rtol=0.02)
+
+
+@pytest.mark.parametrize("refine", [True, False])
+def test_a_counter_that_varies_by_a_few_roundings_is_not_constant(rng, refine):
+    for offset, step, values in [(1e7, 1, 10), (2e6, 1, 2), (1.7e9, 128, 15), (20240100, 2, 15)]:
+        t = rng.integers(0, values, 12_000)
+        A = np.float32(np.c_[offset + step * t, rng.normal(size=len(t))])
+        b = np.float32(t + rng.normal(size=len(t)))
+        fit = sj.lstsq(KEY, A, b, intercept=True, refine=refine)
+        np.testing.assert_allclose(fit.coef[0] * step, 1, atol=0.1)
+
+
+def test_standard_errors_beside_a_huge_row(rng):
+    A, noise = rng.normal(size=(200, 2)), 0.3 * rng.normal(size=200)
+    along = np.array([-A[0, 1], A[0, 0]])
+    line = with_ones(A[1:] @ along[:, None])
+    variance = np.linalg.lstsq(line, noise[1:])[1][0] / 197
+    expected = np.abs(along) * np.sqrt(variance * np.linalg.inv(line.T @ line)[1, 1])
+    A[0] *= 1e8
+    A, b = np.float32(A), np.float32(A @ [1, 2] + noise)
+    summary = sj.summarize(sj.lstsq(KEY, A, b, intercept=True), A, b, kind="iid")
+    np.testing.assert_allclose(summary.stderr, expected, rtol=1e-3)
+
+
 @pytest.mark.parametrize("stored", ["padded", "halves"])
 def test_how_a_sparse_matrix_is_stored_does_not_move_the_least_norm(stored):
     X = np.eye(3, dtype="f")[np.arange(60) % 3]
@@ -122,6 +163,7 @@ def test_how_a_sparse_matrix_is_stored_does_not_move_the_least_norm(stored):
 
 
 @pytest.mark.parametrize("loss", [L2(), Huber(), L1()], ids=repr)
+@pytest.mark.slow
 def test_the_gradient_of_a_wide_fit_with_a_repeated_row(loss):
     def first(A):
         return sj.regress(KEY, A, jnp.array([3.0, 1]), loss, ridge=1.0, scale=0.3).coef[0]
@@ -174,6 +216,7 @@ def test_l1_fits_end_on_a_vertex_with_its_gradient(rng, n, d):
     assert np.abs(np.linalg.solve(rows.mT, pull)).max() < 1 + 1e-3
 
 
+@pytest.mark.slow
 def test_the_scale_settles_on_every_patch_of_a_photograph():
     image = load_sample_image("china.jpg")[150:300, 100:300].mean(2) / 255
     shifted = scipy.ndimage.shift(image, (0.3, -0.2), mode="nearest")
@@ -190,6 +233,7 @@ def test_the_scale_settles_on_every_patch_of_a_photograph():
     )
 
 
+@pytest.mark.slow
 def test_a_saturated_ridge_fit_takes_its_scale_from_the_targets(rng):
     A = rng.normal(size=(30, 32, 128)).astype("f")
     b = np.float32(A[..., :5].sum(2) + rng.standard_t(3, (30, 32)))

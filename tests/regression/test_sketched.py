@@ -23,6 +23,7 @@ def cost_ratio(rough, exact, A, b, weights=1.0):
 
 
 @pytest.mark.parametrize("loss", [Huber(), L1L2(), Fair()], ids=repr)
+@pytest.mark.slow
 def test_one_msketch_serves_every_nice_loss(key, loss):
     A, b = contaminated(300_000, 12, outliers=0.05)
     sketch = sj.MSketch(key, 3000, len(b))
@@ -63,6 +64,7 @@ def test_sketch_and_solve_with_weights_and_a_ridge(key):
     ids=lambda value: type(value).__name__,
 )
 @pytest.mark.lenient
+@pytest.mark.slow
 def test_the_default_one_pass_fit_is_near_the_optimum(key, loss, options):
     rough = sj.regress(key, A, B, loss, intercept=True, refine=False, **options)
     exact = sj.regress(key, A, B, loss, intercept=True, **options)
@@ -79,6 +81,7 @@ class Quartic(Loss):
 
 @pytest.mark.parametrize("loss", [L1(), Huber(), Quartic()], ids=repr)
 @pytest.mark.optimised
+@pytest.mark.slow
 def test_one_pass_aims_at_the_exact_fit_under_skewed_noise(key, loss, x64_off):
     rng = np.random.default_rng(0)
     A = rng.standard_normal((60_000, 6)).astype("f")
@@ -131,6 +134,7 @@ def test_sparse_data_gets_the_same_one_pass_fit(key):
     np.testing.assert_allclose(parameters(sparse), parameters(dense), rtol=1e-8)
 
 
+@pytest.mark.slow
 def test_the_excess_cost_of_a_sample_falls_with_its_size(key):
     exact = sj.regress(key, A, B, scale=1.0, intercept=True)
 

@@ -84,6 +84,7 @@ def test_quantile_errors_match_the_kernel_errors_of_quantreg():
     ],
     ids=repr,
 )
+@pytest.mark.slow
 def test_intervals_cover_at_their_level(loss, noise):
     rng = np.random.default_rng(0)
     trials, n = (400 if loss.convex else 100), 400

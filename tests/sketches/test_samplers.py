@@ -123,6 +123,7 @@ def test_sensitivity_sample(key, dtype):
             assert np.isnan(traced(A, b, bad).weights).all()
 
 
+@pytest.mark.slow
 def test_excess_cost_falls_with_the_sample_size(key):
     A, b, _ = awkward_problem(np.float64)
     A, loss = np.delete(A, 10, 1), Huber()

@@ -81,6 +81,7 @@ def test_power_loss_is_stationary(drifting, split):
 
 
 @pytest.mark.parametrize("hopping", [False, True])
+@pytest.mark.slow
 def test_tukey_is_the_mm_estimate_under_bad_leverage(split, monkeypatch, hopping):
     if hopping:
         monkeypatch.setattr("sketchjax.stream.refinement.has_hopped", lambda *_: True)
@@ -221,6 +222,7 @@ def test_a_short_stream_takes_one_pass(drifting):
 
 
 @pytest.mark.parametrize("loss", [Fair(), Cauchy()], ids=repr)
+@pytest.mark.slow
 def test_other_losses_give_the_fit_in_memory(drifting, split, loss):
     A, b = drifting
     expected = sj.regress(jax.random.key(0), A, b, loss, intercept=True)

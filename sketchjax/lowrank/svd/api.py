@@ -205,6 +205,10 @@ def _svd(
         method = functools.partial(frobenius.one_pass, key) if passes == 1 else frobenius.two_pass
         found = method(view, rank, sketch)
     else:
+        if passes is not None and sketch is None and known is None and n >= d:
+            # Where passes are rationed, a sketch gains more than a first step from noise does.
+            rows = _sketch_rows(matrix, rank, passes)
+            sketch = frobenius.default_sketch(sketch_key, rows, n, rank)
         span = (2, MAX_PASSES) if passes is None else (passes if tol is None else 2, passes)
         goal = DEFAULT_TOL if tol is None else jnp.where(valid, lax.stop_gradient(tol), 1)
         found = frobenius.iterate(key, view, rank, sketch, known, goal, span)

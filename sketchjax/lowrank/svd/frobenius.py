@@ -190,7 +190,8 @@ def iterate(
     sketching = sketch is not None and known is None
     if sketch is not None and sketching:
         fixed, sketch = lax.stop_gradient((view, sketch))
-        known = _sketched_vectors(start_key, fixed, rank, sketch)
+        width = min(lanczos.block_width(rank, view.shape), *view.shape, sketch.shape[0])
+        known = _sketched_vectors(start_key, fixed, width, sketch)
     # One pass at the end finds U.
     fewest, most = (max(count - 1 - sketching, 1) for count in passes)
     found, unit = leading_triplets(key, view, rank, known, tol, (fewest, most))

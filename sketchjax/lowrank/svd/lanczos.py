@@ -76,14 +76,14 @@ def direct_tol(tol: Any, dtype: Any) -> jax.Array:
 
 
 def start(key: jax.Array, d: int, rank: int, width: int, dtype: Any, known: Any = None) -> State:
-    """The state before any step. The first block is random, but spans the d×rank `known`."""
+    """The state before any step. The first block is random, but spans the columns of `known`."""
     kept = 0 if width == d else min((max(_BLOCKS, _FEWEST_COLUMNS // width) - 1) * width, d)
     noise = gaussian(key, d, width, dtype) * width**0.5
     columns = noise
     if known is not None:
         # A trace of the noise remains, so that no vector can hide from these columns either.
         weight = (d / jnp.finfo(dtype).eps) ** 0.5
-        columns = noise.at[:, :rank].add(weight * orthonormal(known))
+        columns = noise.at[:, : known.shape[1]].add(weight * orthonormal(known[:, :width]))
     block, probes = _first_block(columns, kept)
     zero, s, energies = jnp.int32(0), jnp.zeros(rank, dtype), jnp.zeros(kept, dtype)
     ritz, coupling = jnp.zeros((d, kept), dtype), jnp.zeros((width, kept), dtype)

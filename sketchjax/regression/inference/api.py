@@ -21,8 +21,11 @@ from sketchjax.core.internals import is_traced
 from sketchjax.core.precision import host_precision
 from sketchjax.core.sharding import with_automatic_axes
 from sketchjax.core.tracing import warn
+from sketchjax.core.transfer import for_jit
+from sketchjax.operators.dense import Dense
 from sketchjax.regression.arguments import (
     MAX_FACTOR_WIDTH,
+    can_try_again,
     deciding_arrays,
     describe_bad_values,
     make_task,
@@ -31,6 +34,7 @@ from sketchjax.regression.arguments import (
 from sketchjax.regression.fit import Fit
 from sketchjax.regression.inference.covariance import Errors, standard_errors
 from sketchjax.regression.inference.summary import Summary
+from sketchjax.regression.rotation import can_rotate
 from sketchjax.regression.task import Start, Task
 from sketchjax.status import report
 
@@ -83,7 +87,14 @@ def summarize(
             (None, 0) if clusters is None else _numbered(clusters, A.shape[0], len(task.b))
         )
         fitted = start_from(fit, dtype)
-        errors, status = _errors(task, fitted, labels, count, kind)
+        # As in `regress`, an eager call compiles the rotation only if it turns out to be needed.
+        later, rotate = can_try_again(task), can_rotate(task)
+        now = rotate and not later and task.design().is_small
+        rank = for_jit(fit.rank, np.dtype(np.int32))
+        errors, status, found = _errors(task, fitted, rank if now else None, labels, count, kind)
+        if rotate and later and (np.asarray(found) < np.asarray(rank)).any():
+            task = task.replace(matrix=Dense(task.matrix.todense()))
+            errors, status, _ = _errors(task, fitted, rank, labels, count, kind)
         if not is_traced((status, fit.scale)):
             # A problem that the fit has flagged already keeps its NaN results.
             status = np.asarray(status) * np.isfinite(np.asarray(fit.scale))
@@ -137,11 +148,14 @@ def _numbered(clusters: Any, rows: int, length: int) -> tuple[Any, int]:
     return padded(numbers, (length,), np.int32), bound
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
-def _errors(task: Task, fitted: Start, labels: Any, count: int, kind: str) -> tuple[Errors, Any]:
-    def every_target(task: Task, fitted: Start, labels: Any) -> tuple[Errors, Any]:
-        return task.for_each_target(
-            lambda single, fitted: standard_errors(single, fitted, kind, labels, count), fitted
-        )
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def _errors(
+    task: Task, fitted: Start, rank: Any, labels: Any, count: int, kind: str
+) -> tuple[Errors, Any, Any]:
+    def every_target(task: Task, fits: Any, labels: Any) -> tuple[Errors, Any, Any]:
+        def one_target(single: Task, fit: Any) -> tuple[Errors, Any, Any]:
+            return standard_errors(single, fit[0], kind, labels, count, fit[1])
 
-    return with_automatic_axes(every_target, task, fitted, labels)
+        return task.for_each_target(one_target, fits)
+
+    return with_automatic_axes(every_target, task, (fitted, rank), labels)

@@ -15,11 +15,17 @@ from sketchjax.core.products import dot, transposed_dot
 from sketchjax.linalg.quantiles import signed_quantile
 from sketchjax.linalg.whitening import Whitening, inverse_root, whiten
 from sketchjax.losses import Loss, traits_of
+from sketchjax.operators.dense import Dense
 from sketchjax.operators.design import Design
 from sketchjax.regression.loss_forms import is_linear_program, quantile_level
 from sketchjax.regression.problem import Problem, positive_or
+from sketchjax.regression.rotation import Rotation, with_even_rows
 from sketchjax.regression.starts.gross_rows import tamed_weights
 from sketchjax.regression.task import Start, Task, coordinates_for, input_status, pose, row_count
+from sketchjax.status import nan_if_failed
+
+# Coefficients in the caller's units leave this many times the solver's rounding in a huge row.
+_STORED_ROUNDINGS = 8
 
 
 class Errors(NamedTuple):
@@ -60,15 +66,36 @@ class Clusters(NamedTuple):
 
 
 def standard_errors(
-    task: Task, fitted: Start, kind: str, labels: jax.Array | None, label_count: int
-) -> tuple[Errors, jax.Array]:
-    """The errors of the fit `fitted` to `task`, and the status of the data."""
+    task: Task,
+    fitted: Start,
+    kind: str,
+    labels: jax.Array | None,
+    label_count: int,
+    rank: jax.Array | None,
+) -> tuple[Errors, jax.Array, jax.Array]:
+    """The errors of the fit `fitted` to `task`, the status of the data, and the rank found.
+
+    Given the fit's `rank`, a dense task that falls short of it is rotated, as it was for the fit.
+    """
     status = input_status(task, scan_matrix=True)
-    fixed = lax.stop_gradient(task)
-    design = task.design().precentred()
-    white = whiten(lax.stop_gradient(design), tamed_weights(fixed))
-    design = design.replace(shift=white.shift, gain=white.gain)
-    residual = pose(task, design).residual(design.from_coefficients(fitted.coef, fitted.intercept))
+    fixed, rotation = lax.stop_gradient(task), None
+    weights = tamed_weights(fixed)
+
+    def whitening(task: Task) -> Whitening:
+        return whiten(task.design().precentred(), weights)
+
+    def attempt(rotation: Rotation) -> tuple[Whitening, jax.Array]:
+        white = whitening(fixed.replace(matrix=Dense(rotation.rows)))
+        return white, white.kept.sum() < rank
+
+    if rank is not None:
+        rotation, white = with_even_rows(fixed, attempt, lambda *_: True)
+        task, fitted = rotation.of_task(task), rotation.of_start(fitted) or fitted
+    else:
+        white = whitening(fixed)
+    design = task.design().precentred().replace(shift=white.shift, gain=white.gain)
+    x, posed = design.from_coefficients(fitted.coef, fitted.intercept), pose(task, design)
+    residual = posed.rounding.flushed(posed.b - design.times(x), _STORED_ROUNDINGS * posed.b, x)
     count = row_count(task.weights, len(task.b), task.b.dtype)
     setting = make_setting(task, white, residual, fitted.scale, count)
     problem = pose(task, design.replace(gain=setting.white.gain))
@@ -81,8 +108,8 @@ def standard_errors(
     if labels is not None:
         weight = jax.ops.segment_sum(problem.weigh(jnp.ones_like(v)), labels, label_count)
         clusters = Clusters(sums, (weight > 0).sum(dtype=v.dtype))
-    errors = sandwich(task.loss, problem, setting, terms, clusters)
-    return Errors(*(jnp.where(status == 0, value, jnp.nan) for value in errors)), status
+    errors = sandwich(task.loss, problem, setting, terms, clusters, rotation)
+    return nan_if_failed(status, errors), status, white.kept.sum()
 
 
 def make_setting(
@@ -176,7 +203,12 @@ def _corrected(
 
 
 def sandwich(
-    loss: Loss, problem: Problem, setting: Setting, terms: Terms, clusters: Clusters | None
+    loss: Loss,
+    problem: Problem,
+    setting: Setting,
+    terms: Terms,
+    clusters: Clusters | None,
+    rotation: Rotation | None = None,
 ) -> Errors:
     """The errors in the caller's units, from the terms of all rows."""
     _, basis, null, scale, fitted_scale, observations, _ = setting
@@ -187,16 +219,14 @@ def sandwich(
     least = lax.stop_gradient(problem.eps**0.5 * jnp.trace(bread) / len(bread))
     flat = ~((inverse_root(lax.stop_gradient(bread)) ** 2).max(1) * least < 1).all()
     root = inverse_root(bread + flat * least * jnp.eye(len(bread), dtype=bread.dtype))
-    readout = _readout(design)
+    readout, unit = _readout(design, rotation)
     inverse = dot(dot(readout, basis), dot(root, root.T))
     loose = flat & (((least * inverse) ** 2).sum(1) > 1e-4 * (dot(readout, basis) ** 2).sum(1))
     covariance = dot(dot(inverse, meat), inverse.T) / observations
 
     leak = (dot(readout, null) ** 2).sum(1) / positive_or((readout**2).sum(1), 1)
     # An exact fit is the limit s → 0, in which the errors vanish.
-    unit = jnp.append(design.gain, jnp.ones(1, scale.dtype)) * jnp.where(
-        fitted_scale == 0, 0, scale
-    )
+    unit *= jnp.where(fitted_scale == 0, 0, scale)
     unit = jnp.where(loose | (leak > 100 * problem.eps), jnp.nan, unit)
     variance = jnp.diagonal(covariance)
     stderr = jnp.where(variance <= 0, 0, jnp.sqrt(jnp.where(variance <= 0, 1, variance))) * unit
@@ -205,11 +235,18 @@ def sandwich(
     return Errors(stderr[:width], stderr[width], slopes, covariance[:width, width], dof)
 
 
-def _readout(design: Design) -> jax.Array:
-    """The (d + 1, k) map from x to coef/gain and the intercept."""
+def _readout(design: Design, rotation: Rotation | None) -> tuple[jax.Array, jax.Array]:
+    """The (d + 1, k) map from x to the coefficients and the intercept, and the unit of each row."""
     width = len(design.gain)
     rows = jnp.eye(width + 1, design.shape[1], dtype=design.dtype)
-    return rows.at[width, :width].set(-design.shift * design.gain)
+    rows = rows.at[width, :width].set(-design.shift * design.gain)
+    gain = design.gain
+    if rotation is not None:
+        slopes = rotation.unit[:, None] * rotation.orthogonal * gain
+        rows = rows.at[width, :width].add(-dot(rotation.shift, slopes))
+        gain = positive_or(jnp.abs(slopes).max(1), 1)
+        rows = rows.at[:width, :width].set(slopes / gain[:, None])
+    return rows, jnp.append(gain, jnp.ones(1, gain.dtype))
 
 
 def needs_bandwidth(loss: Loss) -> bool:
