@@ -18,6 +18,15 @@ from sketchjax.linalg.cholesky import by_elimination
 _MAX_ROUNDS = 8
 
 
+def after_factorising(result: jax.Array, array: jax.Array) -> jax.Array:
+    """`array`, made to wait for the finite `result` of a factorisation.
+
+    In JAX 0.10 a batched LAPACK call blocks one of XLA's threads until the others have done its
+    work. On two cores, two such calls at once wait for ever.
+    """
+    return array + 0 * result[0]
+
+
 def gram_of(Y: jax.Array) -> jax.Array:
     """Y.T @ Y. On a CPU, a block at a time is twice as fast once Y outgrows the cache."""
 

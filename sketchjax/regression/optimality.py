@@ -66,7 +66,9 @@ def hides_rank(
     the residuals of a `fit`, the answer is whether following the direction would improve it.
     """
     (count, width), eps = design.matrix.shape, float(jnp.finfo(design.dtype).eps)
-    strained = ~white.kept | (row_sums(white.basis.T**2) > 1 / eps)
+    # A direction is suspect once it has lost half of its digits, but lost only with nearly all.
+    limit = 1 / eps if fit is None else (_UNCANCELLED / eps) ** 2
+    strained = ~white.kept | (row_sums(white.basis.T**2) > limit)
 
     def judge(_: jax.Array) -> jax.Array:
         hefts = (

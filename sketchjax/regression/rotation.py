@@ -27,8 +27,6 @@ T = TypeVar("T")
 
 # An entry under this many roundings of the terms that it came from has cancelled to zero.
 _CANCELLED = 16
-# A huge row is fitted as well as it can be if it is missed by this many roundings of its target.
-_TARGET_ROUNDINGS = 256
 
 
 class Rotation(NamedTuple):
@@ -63,14 +61,11 @@ class Rotation(NamedTuple):
         return estimate._replace(coef=coef, intercept=estimate.intercept - dot(self.shift, coef))
 
     def lost_in_rounding(self, task: Task, coef: jax.Array) -> jax.Array:
-        """What `in_columns` adds to each residual, where that is beyond the target's own digits."""
+        """What `in_columns` adds to each residual."""
 
         def difference(_: jax.Array) -> jax.Array:
-            lost = dot(self.rows, coef) - dot(
-                task.matrix.todense() - self.shift, self.in_columns(coef)
-            )
-            own = _TARGET_ROUNDINGS * jnp.finfo(lost.dtype).eps * jnp.abs(task.b)
-            return jnp.where(jnp.abs(lost) > own, lost, 0)
+            centred = task.matrix.todense() - self.shift
+            return dot(self.rows, coef) - dot(centred, self.in_columns(coef))
 
         return when(self.needed, difference, jnp.zeros_like(task.b))
 

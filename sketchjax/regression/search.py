@@ -10,7 +10,7 @@ import optax
 
 from sketchjax.core.products import row_sums
 from sketchjax.core.tracing import pytree, select, static, when
-from sketchjax.linalg.whitening import Whitening, whiten
+from sketchjax.linalg.whitening import Whitening, blur_of, whiten
 from sketchjax.losses import traits_of
 from sketchjax.operators.dense import Dense
 from sketchjax.operators.dense_design import formed
@@ -55,6 +55,8 @@ _SAMPLE_CURVATURE_FLOOR = 1e-3
 _SMALL_PROBLEM = 1 << 20
 # Two costs within this factor are a tie.
 _TIE = 1.01
+# A huge row is fitted as well as it can be if it is missed by this many roundings of its target.
+_TARGET_ROUNDINGS = 256
 
 
 @pytree
@@ -137,17 +139,31 @@ def _search_evenly(key: jax.Array, task: Task, options: Options) -> Found:
         return _Attempt(found, rotation.in_columns(coef), residual), uneven
 
     def is_better(new: _Attempt, old: _Attempt) -> jax.Array:
-        def compare(_: jax.Array) -> jax.Array:
-            scale = jnp.fmax(new.found.scale, old.found.scale)
-            costs = [objective(task, fit.residual, fit.coef, scale) for fit in (new, old)]
-            # The rotated fit has more digits, so it wins a tie unless it has failed to converge.
-            troubled = new.found.status > jnp.maximum(old.found.status, int(Status.EXACT_FIT))
-            return jnp.where(troubled, costs[0] * _TIE < costs[1], ~(costs[0] > _TIE * costs[1]))
-
-        return when(old.found.rank > 0, compare, jnp.ones((), bool))
+        tried = old.found.rank > 0
+        return when(tried, lambda _: _rotation_helps(task, new, old), ~tried)
 
     rotation, best = with_even_rows(task, attempt, is_better)
     return best.found._replace(rotation=rotation)
+
+
+def _rotation_helps(task: Task, new: _Attempt, old: _Attempt) -> jax.Array:
+    """Whether the rotated fit is the better one, by their costs in the caller's columns.
+
+    Rounding makes any fit miss a huge row, so misses within a share of a target do not count.
+    """
+    scale, eps = jnp.fmax(new.found.scale, old.found.scale), jnp.finfo(task.b.dtype).eps
+    targets = jnp.abs(task.b - task.intercept * new.found.x[-1])
+    shares = jnp.array([eps**0.5, _TARGET_ROUNDINGS * eps], scale.dtype)[:, None]
+    allowed = shares * targets + blur_of(task.b)
+
+    def costs(fit: _Attempt) -> jax.Array:
+        misses = jnp.where(jnp.abs(fit.residual) <= allowed, 0, fit.residual)
+        return jax.vmap(lambda r: objective(task, r, fit.coef, scale))(misses)
+
+    (lenient, strict), before = costs(new), costs(old)
+    # The rotated fit has more digits, so it wins a strict tie, unless it has failed to converge.
+    sound = new.found.status <= jnp.maximum(old.found.status, int(Status.EXACT_FIT))
+    return (_TIE * lenient <= before[0]) | (sound & ~(strict > _TIE * before[1]))
 
 
 def _search(key: jax.Array, task: Task, options: Options) -> tuple[_Attempt, Whitening]:

@@ -59,6 +59,10 @@ class Sketch:
         super().__init_subclass__(**options)
         register_attributes(cls, _is_structure)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Pickles of version 1 may list the static attributes, which their values show too.
+        vars(self).update({name: value for name, value in state.items() if name != "_fixed"})
+
     @property
     def shape(self) -> tuple[int, int]:
         """(m, n)."""

@@ -23,7 +23,7 @@ from jax import lax
 from sketchjax.core.hashing import gaussian
 from sketchjax.core.products import dot, transposed_dot
 from sketchjax.core.tracing import when
-from sketchjax.linalg.orthonormal import graded_svd, orthonormal, tall_svd
+from sketchjax.linalg.orthonormal import after_factorising, graded_svd, orthonormal, tall_svd
 
 T = TypeVar("T")
 
@@ -138,7 +138,7 @@ def advance(state: State, gram: jax.Array, product: jax.Array, tol: jax.Array | 
     ritz, values = dot(basis, eigenvectors), _root(energies[:rank])
     after = state._replace(s=values, V=ritz[:, :rank], done=jnp.asarray(True), lengths=lengths)
     if width < d:
-        block = _extension(basis, product, d - filled)
+        block = _extension(basis, after_factorising(energies, product), d - filled)
         residual = product - dot(basis, transposed_dot(basis, product))
         coupling = dot(transposed_dot(block, residual), eigenvectors[kept:])
         # Nyström's approximation of AᵀA gains half a step. A shift above the errors steadies it.
@@ -150,6 +150,7 @@ def advance(state: State, gram: jax.Array, product: jax.Array, tol: jax.Array | 
 
         bounds, probes = (s * (1 + tol)) ** 2 + floor**2, transposed_dot(eigenvectors, state.probes)
         relative = energies / bounds[-1], coupling / bounds[-1]
+        probes = after_factorising(s, probes)
         done = _are_upper_bounds(bounds / bounds[-1], *relative, probes, state.filled > 0)
         # A full basis restarts from its leading vectors. In the test for hidden values, the next
         # block stands in for the others.

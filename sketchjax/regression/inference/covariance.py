@@ -86,7 +86,7 @@ def standard_errors(
 
     def attempt(rotation: Rotation) -> tuple[Whitening, jax.Array]:
         white = whitening(fixed.replace(matrix=Dense(rotation.rows)))
-        return white, white.kept.sum() < rank
+        return white, white.kept.sum() < jnp.asarray(rank)
 
     if rank is not None:
         rotation, white = with_even_rows(fixed, attempt, lambda *_: True)
