@@ -8,6 +8,11 @@ from hypothesis import settings
 
 # Several test processes share one accelerator.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# JAX 0.10 compiles these tests three times as fast with its older code generator. Later versions
+# have only the new one, and ignore this.
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true"
+)
 jax.config.update("jax_enable_x64", True)
 
 # Recording every operation's Python stack takes a tenth of the time to compile.
@@ -30,6 +35,13 @@ def pytest_configure(config):
 def pytest_collection_finish():
     """Python's collector would otherwise scan the imported libraries again and again."""
     gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def spare_threads_for_scripts():
+    """A CPU device blocks a thread for each exchange, so scripts with several need spare ones."""
+    jax.devices()  # This process keeps the threads that a user's would have.
+    os.environ["PJRT_NPROC"] = "16"
 
 
 @pytest.fixture

@@ -86,7 +86,7 @@ def tukey():
         yield Comparison(
             "Tukey MM 200,000×20",
             lambda: sj.regress(KEY, *data, Tukey(4.685061), intercept=True).coef,
-            {"R lmrob": lambda: reference},
+            {"R lmrob": lambda: _lmrob(A, b)},
             lambda x: np.abs(x - reference.answer).max(),
             1e-5,
             {"R lmrob": 10},

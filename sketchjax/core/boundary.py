@@ -77,10 +77,15 @@ def _finished(result: T, on_host: list[Any]) -> T:
     return result
 
 
+def _leaves(arguments: Any) -> list[Any]:
+    """JAX warns of an iterator, such as a stream's, unless it is named as a leaf."""
+    return jax.tree.leaves(arguments, is_leaf=lambda node: isinstance(node, Iterator))
+
+
 def _host_buffers(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """The single numbers in a method's own fit are left out, or `predict` would always wait."""
-    own = [leaf for leaf in jax.tree.leaves(args[:1]) if getattr(leaf, "ndim", 1)]
-    leaves = own + jax.tree.leaves((args[1:], kwargs))
+    own = [leaf for leaf in _leaves(args[:1]) if getattr(leaf, "ndim", 1)]
+    leaves = own + _leaves((args[1:], kwargs))
     return [leaf for leaf in leaves if not (isinstance(leaf, _NO_BUFFER) or callable(leaf))]
 
 
@@ -91,6 +96,6 @@ def _detached(argument: Any) -> Any:
     """
     if isinstance(argument, np.ndarray) and argument.ndim:
         return argument
-    if not any(type(leaf) is np.ndarray for leaf in jax.tree.leaves(argument)):
+    if not any(type(leaf) is np.ndarray for leaf in _leaves(argument)):
         return argument
     return jax.tree.map(lambda x: private_copy(x) if type(x) is np.ndarray else x, argument)

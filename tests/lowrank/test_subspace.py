@@ -9,7 +9,7 @@ from sklearn.datasets import load_digits
 
 import sketchjax as sj
 from sketchjax.losses import L0, L1, Huber, Lp, Tukey
-from sketchjax.lowrank.subspace import search
+from sketchjax.lowrank.subspace import relaxation
 
 N, D, RANK = 1797, 64, 3
 
@@ -139,10 +139,10 @@ def test_relaxation_is_solved_and_its_rounding_keeps_the_means(key, rng):
             [[np.cos(x[1]), np.sin(x[1])], [np.sin(x[1]), -np.cos(x[1])]]
         )
 
-    X = jax.jit(search.relaxed_optimum, static_argnums=4)(A, np.ones(30), 0.0, p, 1)
+    X = jax.jit(relaxation.relaxed_optimum, static_argnums=4)(A, np.ones(30), 0.0, p, 1)
     assert_allclose(cost(X), minimize(lambda x: cost(in_disc(x)), [0.3, 0.3]).fun, rtol=1e-3)
     X = np.diag([0.2, 0.8, 0.7, 0.3])
-    bases = np.linalg.qr(jax.jit(search.rounded, static_argnums=(2, 3))(key, X, 2, 4000))[0]
+    bases = np.linalg.qr(jax.jit(relaxation.rounded, static_argnums=(2, 3))(key, X, 2, 4000))[0]
     assert_allclose(np.eye(4) - (bases @ bases.mT).mean(0), X, atol=0.03)
 
 

@@ -106,6 +106,7 @@ def test_gradient_in_b_needs_no_second_copy_of_a():
 
 
 @pytest.mark.parametrize("sketch", [None, sj.MSketch])
+@pytest.mark.slow
 def test_gradients_of_a_one_pass_fit(sketch):
     A, b = contaminated(3000, 3)
     options = {"sketch": sketch, "sketch_size": 300, "refine": False, "intercept": True}

@@ -148,6 +148,7 @@ def test_few_rows_are_fitted_exactly(loss, rows):
 
 
 @every_loss
+@pytest.mark.slow
 def test_sparse_data_gives_the_dense_fit(loss):
     A, b = contaminated(N, D)
     A *= np.abs(A) > 0.8

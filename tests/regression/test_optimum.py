@@ -110,6 +110,7 @@ def test_weighted_ridge_fits_minimise_the_documented_cost(key, loss):
 @pytest.mark.parametrize(("dtype", "rtol"), [(np.float64, 1e-12), (np.float32, 1e-6)])
 @pytest.mark.parametrize("tau", [0.02, 0.5])
 @pytest.mark.parametrize("kind", ["heavy", "skewed", "ties"])
+@pytest.mark.slow
 def test_large_quantile_fits_reach_the_linear_program(key, kind, tau, dtype, rtol):
     rng = np.random.default_rng(3)
     A, noise = rng.standard_t(3, (20_001, 3)), rng.standard_cauchy(20_001)

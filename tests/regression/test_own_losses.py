@@ -74,6 +74,7 @@ def test_a_formula_from_a_mixin_resets_what_the_parent_knew():
 
 
 @pytest.mark.optimised
+@pytest.mark.slow
 def test_a_users_absolute_value_is_l1(x64_off):
     A32, b = np.float32(A), np.float32(B)
 
@@ -89,6 +90,7 @@ def test_a_users_absolute_value_is_l1(x64_off):
         np.testing.assert_allclose(own, known, rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_users_pinball_loss_is_a_quantile_under_vmap():
     taus = np.array([0.1, 0.5, 0.8])
     own, known = (

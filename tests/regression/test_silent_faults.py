@@ -103,6 +103,7 @@ def test_one_huge_valid_row_pins_one_direction_and_no_other(rng, way, columns):
     np.testing.assert_allclose(fit.scale, line.scale, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_huge_rows_in_a_large_matrix_are_fitted_or_flagged(rng):
     A = rng.normal(size=(300_000, 3)).astype("f")
     A[7] *= 1e12
@@ -182,6 +183,7 @@ def test_the_gradient_of_a_ridge_fit_to_two_equal_rows():
     assert abs(ours[0, 0] - 0.480) < 1e-3
 
 
+@pytest.mark.slow
 def test_second_derivatives_of_a_wide_fit_with_a_repeated_row(rng):
     A, b, move = (np.float32(rng.normal(size=shape)) for shape in [(4, 7), 4, (4, 7)])
     A[3] = A[0]
@@ -196,6 +198,7 @@ def test_second_derivatives_of_a_wide_fit_with_a_repeated_row(rng):
 
 
 @pytest.mark.parametrize(("n", "d"), [(100, 4), (12, 5)])
+@pytest.mark.slow
 def test_l1_fits_end_on_a_vertex_with_its_gradient(rng, n, d):
     A = rng.normal(size=(1000, n, d)).astype("f")
     b = np.float32(A.sum(2) + rng.standard_t(3, (1000, n)))
