@@ -84,7 +84,7 @@ def test_power_loss_is_stationary(drifting, split):
 @pytest.mark.slow
 def test_tukey_is_the_mm_estimate_under_bad_leverage(split, monkeypatch, hopping):
     if hopping:
-        monkeypatch.setattr("sketchjax.stream.refinement.has_hopped", lambda *_: True)
+        monkeypatch.setattr("sketchjax.stream.refinement.has_changed_optimum", lambda *_: True)
     rng = np.random.default_rng(2)
     A = rng.normal(size=(40_000, 4))
     b = A @ [1.0, 2, 3, 4] + rng.normal(size=len(A))
