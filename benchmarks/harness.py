@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import functools
 import gc
 import re
 import statistics
@@ -85,11 +86,13 @@ def _peak_memory(call: Callable[[], Any]) -> float | None:
     return _resident("VmHWM") - before
 
 
-def _first_call(call: Callable[[], Any], error: Callable[[Any], float]) -> Measurement:
+@functools.lru_cache(maxsize=3)
+def _first_call(call: Callable[[], Any], error: Callable[[Any], float]) -> tuple[float, float]:
+    """Its time and its error. Rows that follow each other and share a peer share these."""
     seconds, answer = _timed(call)
     if isinstance(answer, TimedElsewhere):
         seconds, answer = answer.seconds, answer.answer
-    return Measurement(call, seconds, float(error(answer)))
+    return seconds, float(error(answer))
 
 
 def _turn(call: Callable[[], Any]) -> float:
@@ -105,7 +108,7 @@ def _turn(call: Callable[[], Any]) -> float:
 def measure(comparison: Comparison) -> list[Measurement]:
     """Ours and then each peer, in interleaved rounds. A very slow peer runs only once."""
     calls = [comparison.ours, *comparison.peers.values()]
-    ours, *peers = sides = [_first_call(call, comparison.error) for call in calls]
+    ours, *peers = sides = [Measurement(c, *_first_call(c, comparison.error)) for c in calls]
     timed = [ours, *(peer for peer in peers if peer.first_call < _SLOW_PEER)]
     for side in timed:
         side.megabytes = _peak_memory(side.call)
