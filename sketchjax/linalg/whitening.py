@@ -98,14 +98,9 @@ def whiten(design: Design, weights: jax.Array | None, *, thorough: bool = False)
         finished = (state[0] == 1) | (found.kept.all() & jnp.isfinite(found.basis[-1, -1]))
         return jnp.int32(~finished), found
 
-    start = jnp.int32(stride), _blank_whitening(design)
-    return lax.while_loop(lambda state: state[0] > 0, attempt, start)[1]
-
-
-def _blank_whitening(design: Design) -> Whitening:
-    """One of the right shapes, to start a loop with."""
-    square = jnp.zeros((design.shape[1],) * 2, design.dtype)
-    return Whitening(design.shift, design.gain, square, jnp.zeros(len(square), bool), square)
+    square = jnp.zeros((width, width), design.dtype)
+    blank = Whitening(design.shift, design.gain, square, jnp.zeros(width, bool), square)
+    return lax.while_loop(lambda state: state[0] > 0, attempt, (jnp.int32(stride), blank))[1]
 
 
 def _whiten_rows(

@@ -13,6 +13,8 @@ from sketchjax.regression.problem import Problem, positive_or
 
 #: The step after the last pass is trusted to shrink the gradient by at most this factor.
 LAST_STEP_GAIN = 1e3
+# A direction that is kept counts as lost if rounding changes it by this share.
+_LOST_SHARE = 1e-3
 # A row sees a direction if its terms along it keep this share of their size when they are added.
 _UNCANCELLED = 1e-3
 # One row in so many must show a lost direction. A lone one may be a zero that rounding has blurred.
@@ -67,7 +69,7 @@ def hides_rank(
     """
     (count, width), eps = design.matrix.shape, float(jnp.finfo(design.dtype).eps)
     # A direction is suspect once it has lost half of its digits, but lost only with nearly all.
-    limit = 1 / eps if fit is None else (_UNCANCELLED / eps) ** 2
+    limit = 1 / eps if fit is None else (_LOST_SHARE / eps) ** 2
     strained = ~white.kept | (row_sums(white.basis.T**2) > limit)
 
     def judge(_: jax.Array) -> jax.Array:
