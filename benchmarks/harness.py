@@ -42,7 +42,7 @@ class Comparison:
 
 @dataclasses.dataclass
 class TimedElsewhere:
-    """The answer of a peer that runs in another language, with the time that it measured."""
+    """The answer of a side that runs in another process, with the time that it measured."""
 
     answer: Any
     seconds: float
@@ -55,6 +55,7 @@ class Measurement:
     call: Callable[[], Any]
     first_call: float
     error: float
+    elsewhere: bool
     megabytes: float | None = None
     times: list[float] = dataclasses.field(default_factory=list)
 
@@ -87,12 +88,14 @@ def _peak_memory(call: Callable[[], Any]) -> float | None:
 
 
 @functools.lru_cache(maxsize=3)
-def _first_call(call: Callable[[], Any], error: Callable[[Any], float]) -> tuple[float, float]:
-    """Its time and its error. Rows that follow each other and share a peer share these."""
+def _first_call(
+    call: Callable[[], Any], error: Callable[[Any], float]
+) -> tuple[float, float, bool]:
+    """Its time, its error and whether it ran elsewhere. Neighbouring rows share a peer's."""
     seconds, answer = _timed(call)
-    if isinstance(answer, TimedElsewhere):
+    if elsewhere := isinstance(answer, TimedElsewhere):
         seconds, answer = answer.seconds, answer.answer
-    return seconds, float(error(answer))
+    return seconds, float(error(answer)), elsewhere
 
 
 def _turn(call: Callable[[], Any]) -> float:
@@ -111,7 +114,7 @@ def measure(comparison: Comparison) -> list[Measurement]:
     ours, *peers = sides = [Measurement(c, *_first_call(c, comparison.error)) for c in calls]
     timed = [ours, *(peer for peer in peers if peer.first_call < _SLOW_PEER)]
     for side in timed:
-        side.megabytes = _peak_memory(side.call)
+        side.megabytes = None if side.elsewhere else _peak_memory(side.call)
     start = time.perf_counter()
     for rounds in range(_MOST_ROUNDS):
         if rounds >= _FEWEST_ROUNDS and time.perf_counter() - start > _TIME_BUDGET:
@@ -136,7 +139,7 @@ def run(comparison: Comparison) -> bool:
     left = [
         comparison.name,
         _duration(ours.seconds),
-        f"{max(ours.first_call - ours.seconds, 0):.1f} s",
+        "" if ours.elsewhere else f"{max(ours.first_call - ours.seconds, 0):.1f} s",
         _memory(ours.megabytes),
         f"{ours.error:.0e}" + ("" if accurate else " INACCURATE"),
     ]

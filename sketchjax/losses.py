@@ -38,6 +38,12 @@ class Traits(NamedTuple):
     counting: bool = False  # M = [r ≠ 0]
     kinked: bool = False  # none of those, and ψ jumps
     subquadratic: bool = False  # smooth, and ψ(r)/r never grows with |r|
+    linear: bool = False  # a check loss that is rounded over the scale
+
+    @property
+    def degree(self) -> Any:
+        """The p for which a fit minimises Σ sᵖ·M(r/s), or None for 2."""
+        return 1 if self.linear or self.check is not None else self.power
 
 
 class Loss:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 
 from sketchjax.core.internals import is_eager, is_traced, standard_promotion
 from sketchjax.core.tracing import warn
@@ -157,12 +158,14 @@ def gated(sound: jax.Array, inputs: T) -> T:
     return inputs
 
 
-@gated.defjvp
 @standard_promotion()
 def _gated_jvp(primals: Any, tangents: Any) -> Any:
-    def gate(tangent: jax.Array) -> jax.Array:
-        if tangent.dtype == jax.dtypes.float0:
+    def gate(tangent: Any) -> Any:
+        if isinstance(tangent, SymbolicZero) or tangent.dtype == jax.dtypes.float0:
             return tangent
         return jnp.where(primals[0], tangent, 0)
 
     return gated(*primals), jax.tree.map(gate, tangents[1])
+
+
+gated.defjvp(_gated_jvp, symbolic_zeros=True)

@@ -11,8 +11,8 @@ SOURCES = {
 }
 LAYERS = [
     {"core"},
-    {"losses", "status", "operators"},
-    {"linalg", "arguments"},
+    {"losses", "penalties", "status", "operators"},
+    {"linalg", "arguments", "problem"},
     {"sketches"},
     {"regression", "lowrank"},
     {"stream", "estimators"},

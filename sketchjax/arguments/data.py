@@ -11,6 +11,8 @@ import numpy as np
 
 from sketchjax.core.internals import is_traced
 from sketchjax.core.transfer import on_device
+from sketchjax.operators.adopted import from_host
+from sketchjax.operators.base import LinearOperator
 from sketchjax.operators.conversion import as_sparse, is_sparse
 from sketchjax.operators.dense import Dense
 from sketchjax.operators.sparse import Sparse
@@ -20,7 +22,7 @@ Matrix = Dense | Sparse
 
 def numeric(value: Any, name: str) -> Any:
     """`value` as a real NumPy, JAX or sparse array, in its own dtype and where it already is."""
-    if not (isinstance(value, jax.Array) or is_sparse(value)):
+    if not (isinstance(value, jax.Array | LinearOperator) or is_sparse(value)):
         value = jnp.asarray(value) if is_traced(value) else _host_array(value, name)
     if jnp.issubdtype(value.dtype, jnp.complexfloating):
         raise TypeError(f"{name} is complex; only real data is supported")
@@ -134,12 +136,22 @@ def compute_dtype(*arrays: Any) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(np.float64 if max(sizes, default=8) > 4 else np.float32)
 
 
-def as_matrix(value: Any, name: str = "A", dtype: np.dtype | None = None) -> Matrix:
-    """Any accepted two-dimensional input as a `Dense` or a `Sparse`."""
-    value = numeric(value.todense() if isinstance(value, Dense) else value, name)
+def as_matrix(
+    value: Any, name: str = "A", dtype: np.dtype | None = None, *, in_blocks: bool = False
+) -> Matrix:
+    """Any accepted two-dimensional input as a `Dense` or a `Sparse`.
+
+    A solver that reads it only through its methods, and `in_blocks`, spares a copy from the host.
+    """
+    value = numeric(value, name)
     check_matrix(value, name)
     dtype = compute_dtype(value) if dtype is None else dtype
-    return as_sparse(value, dtype) if is_sparse(value) else Dense(on_device(value, dtype))
+    if is_sparse(value):
+        return as_sparse(value, dtype)
+    if isinstance(value, Dense):
+        return value
+    on_host = in_blocks and isinstance(value, np.ndarray)
+    return from_host(value, dtype) if on_host else Dense(on_device(value, dtype))
 
 
 def check_matrix(value: Any, name: str) -> None:

@@ -14,8 +14,7 @@ import numpy as np
 
 from sketchjax.arguments.data import Matrix, as_matrix, as_size, numeric
 from sketchjax.core.internals import is_eager, is_traced
-from sketchjax.core.precision import host_precision
-from sketchjax.core.transfer import for_jit
+from sketchjax.core.transfer import for_jit, host_precision
 from sketchjax.losses import Loss
 
 T = TypeVar("T")

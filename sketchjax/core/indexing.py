@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 
 # Index checks keep XLA from vectorising.
@@ -30,3 +31,10 @@ def rows_at(array: jax.Array, offset: Any, length: int, axis: int = 0) -> jax.Ar
 def along_rows(vector: jax.Array, like: jax.Array) -> jax.Array:
     """`vector`, shaped to broadcast against the rows of `like`."""
     return vector.reshape(vector.shape + (1,) * (like.ndim - vector.ndim))
+
+
+def position_dtype(n: int) -> type:
+    """The unsigned type that counts n rows."""
+    if n > 2**32 and not jax.enable_x64.value:
+        raise ValueError(f"n = {n} is above 2³², which needs JAX's x64 mode")
+    return np.uint32 if n <= 2**32 else np.uint64

@@ -2,7 +2,7 @@
 
 `sweep` joins values for each row and adds up small terms, and can be differentiated. `fold` and the
 loops built on it update one large array in place, count past 2³¹ rows, and leave derivatives to
-`multilinear`.
+`multilinear`. In both, the last block moves back to end with the rows, so one body serves all.
 """
 
 import functools
@@ -16,30 +16,41 @@ from jax import lax
 from sketchjax.core.indexing import along_rows, rows_at
 from sketchjax.core.internals import multilinear, with_tangent_of
 
-#: (blocks, offset, fresh) -> (values for each row, terms to add up). The last block moves back to
-#: end with the arrays. `fresh` is False on the rows that it shares, which must add nothing.
+#: (blocks, offset, fresh) -> (values for each row, terms to add up). `fresh` is False on the rows
+#: that the last block shares with the one before, which must add nothing.
 Visit = Callable[[Any, jax.Array, jax.Array | None], tuple[Any, Any]]
 
 T = TypeVar("T")
 
 
-def sweep(visit: Visit, arrays: Any, length: int, axis: int = 0) -> tuple[Any, Any]:
+def sweep(
+    visit: Visit, arrays: Any, length: int, axis: int = 0, *, stride: Any = None
+) -> tuple[Any, Any]:
     """The joined row values and the summed terms of `visit` over a pytree of arrays.
 
-    No array is copied, and a reverse pass stores no blocks. The rows lie along `axis`.
+    No array is copied, and a reverse pass stores no blocks. The rows lie along `axis`. With a
+    `stride`, which may be traced, only one block in so many adds its terms, and none has values.
     """
     count = jax.tree.leaves(arrays)[0].shape[axis]
     if length >= count:
         return visit(arrays, jnp.int32(0), None)
     fixed = lax.stop_gradient(arrays)
     at = jax.jit(functools.partial(_visit_block, visit, count, length, axis))
+    if stride is not None:
+
+        def add(turn: jax.Array, total: Any) -> Any:
+            return jax.tree.map(jnp.add, total, at(arrays, jnp.int32(turn * stride), None)[1])
+
+        zeros = jax.tree.map(jnp.zeros_like, at.eval_shape(arrays, jnp.int32(0), None)[1])
+        turns = jnp.int32((count - 1) // length // stride + 1)
+        return None, lax.fori_loop(jnp.int32(0), turns, add, zeros)
 
     @jax.checkpoint
     def step(carry: tuple[Any, Any], item: tuple[jax.Array, Any]) -> tuple[tuple[Any, Any], None]:
         rows, terms = at(fixed, *item)
         place = functools.partial(
             lax.dynamic_update_slice_in_dim,
-            start_index=_offset(item[0], count, length),
+            start_index=_place(item[0], count, length)[0],
             axis=axis,
             allow_negative_indices=False,
         )
@@ -56,39 +67,22 @@ def sweep(visit: Visit, arrays: Any, length: int, axis: int = 0) -> tuple[Any, A
     return lax.scan(step, (rows, jax.tree.map(jnp.zeros_like, terms)), items, reverse=True)[0]
 
 
-def sum_every(stride: jax.Array | int, visit: Visit, arrays: Any, length: int) -> Any:
-    """The summed terms of `visit` over every `stride`-th block. `stride` may be traced."""
-    count = len(jax.tree.leaves(arrays)[0])
-    if length >= count or (isinstance(stride, int) and stride == 1):
-        return sweep(visit, arrays, length)[1]
-    terms = jax.jit(lambda index: _visit_block(visit, count, length, 0, arrays, index, None)[1])
-    return lax.fori_loop(
-        jnp.int32(0),
-        jnp.int32((count - 1) // length // stride + 1),
-        lambda i, total: jax.tree.map(jnp.add, total, terms(jnp.int32(i * stride))),
-        jax.tree.map(jnp.zeros_like, terms.eval_shape(jnp.int32(0))),
-    )
-
-
-def _offset(index: jax.Array, count: int, length: int) -> jax.Array:
-    return jnp.minimum(index * length, count - length)
+def _place(number: jax.Array, count: int, length: int) -> tuple[jax.Array, jax.Array | None]:
+    """The offset of a block, and which of its rows are fresh, or None if all blocks' are."""
+    due = number * length
+    offset = jnp.minimum(due, jnp.asarray(count - length, due.dtype))
+    return offset, lax.iota(due.dtype, length) >= due - offset if count % length else None
 
 
 def _visit_block(
-    visit: Visit, count: int, length: int, axis: int, arrays: Any, index: jax.Array, twins: Any
+    visit: Visit, count: int, length: int, axis: int, arrays: Any, number: jax.Array, twins: Any
 ) -> tuple[Any, Any]:
-    offset = _offset(index, count, length)
-    blocks = jax.tree.map(
-        lambda array: lax.dynamic_slice_in_dim(
-            array, offset, length, axis, allow_negative_indices=False
-        ),
-        arrays,
-    )
+    offset, fresh = _place(number, count, length)
+    blocks = jax.tree.map(lambda array: rows_at(array, offset, length, axis), arrays)
     if twins is not None:
         # Values come from a slice, which copies nothing. Tangents come from the stacked twin, whose
         # transpose writes each block once, where a slice's would add a whole array at every step.
         blocks = jax.tree.map(with_tangent_of, blocks, twins)
-    fresh = lax.iota(jnp.int32, length) >= index * length - offset if count % length else None
     return visit(blocks, offset, fresh)
 
 
@@ -112,19 +106,15 @@ def fold(
 ) -> T:
     """`state = step(state, offset, fresh)` over blocks of `length` ≤ `count` rows.
 
-    The last block moves back to end at `count`, so that one loop body serves all. The mask `fresh`
-    marks the rows that no earlier block covered. `blocks` limits the loop to a range of them.
+    `blocks` limits the loop to a range of them.
     """
     index = jnp.uint32 if count + length < 2**32 else jnp.uint64
     if length >= count:
         return step(state, index(0), jnp.ones(count, bool))
 
     def visit(number: jax.Array, state: T) -> T:
-        due = number * length
-        offset = jnp.minimum(due, index(count - length))
-        if count % length == 0:
-            return step(state, offset, jnp.ones(length, bool))
-        return step(state, offset, lax.iota(index, length) >= due - offset)
+        offset, fresh = _place(number, count, length)
+        return step(state, offset, jnp.ones(length, bool) if fresh is None else fresh)
 
     first, last = blocks or (0, -(-count // length))
     return lax.fori_loop(index(first), index(last), visit, state)

@@ -11,7 +11,7 @@ from jax import lax
 
 from sketchjax.core.indexing import rows_at
 from sketchjax.core.internals import multilinear
-from sketchjax.core.loops import fold
+from sketchjax.core.loops import fold, sweep
 from sketchjax.core.sharding import row_parts
 from sketchjax.core.tuning import block_length, fuses_reductions, is_sharded
 
@@ -39,6 +39,22 @@ def transposed_dot(left: jax.Array, right: jax.Array) -> jax.Array:
     if _has_long_sums(left, right, 0):
         return _long_product(left, right, 0)
     return _at_full_precision(functools.partial(jnp.tensordot, axes=(0, 0)), left, right)
+
+
+def thin_transposed_dot(thin: jax.Array, right: jax.Array) -> jax.Array:
+    """`thin.T @ right`. A real transpose of the thin side gives much the faster kernel on a CPU."""
+    return dot(lax.optimization_barrier(thin.T), right)
+
+
+def gram_of(Y: jax.Array) -> jax.Array:
+    """Y.T @ Y. On a CPU, a block at a time is twice as fast once Y outgrows the cache."""
+
+    def visit(rows: jax.Array, _: jax.Array, fresh: jax.Array | None) -> tuple[None, jax.Array]:
+        rows = rows if fresh is None else rows * fresh[:, None]
+        return None, transposed_dot(rows, rows)
+
+    count, width = Y.shape
+    return sweep(visit, Y, count if is_sharded(Y) else block_length(count, width, Y.dtype))[1]
 
 
 def row_sums(values: jax.Array) -> jax.Array:

@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, Self, TypeVar, dataclass_transform
 
 import chex
 import jax
@@ -34,6 +34,13 @@ def static(**options: Any) -> Any:
 def pytree(cls: type[T]) -> type[T]:
     """Make a class a frozen dataclass and a pytree. A `__repr__` of its own is kept."""
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+
+
+class Replaceable:
+    """Gives a frozen dataclass the method `replace`."""
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)  # type: ignore[type-var]
 
 
 def attributes_of(instance: Any) -> dict[str, Any]:
@@ -90,3 +97,8 @@ _anywhere.def_vmap(lambda count, batched, flags: (_anywhere(flags.any()), False)
 def select(condition: chex.Numeric, if_true: T, if_false: T) -> T:
     """`jnp.where` over every leaf of two pytrees."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def filled(usable: jax.Array, tree: Any, value: float) -> Any:
+    """`tree` if it is `usable`, and otherwise `value` throughout."""
+    return select(usable, tree, jax.tree.map(lambda leaf: jnp.full_like(leaf, value), tree))

@@ -1,11 +1,13 @@
-"""Moves host arrays to the device.
+"""Moves host arrays to the device, and keeps float64 ones in float64 while x64 is off.
 
 JAX reads an aligned NumPy buffer in place, and only when the program runs. So it gets the caller's
 own buffer only where that is large and the call is eager, which `boundary.public` then waits for.
 """
 
+import contextlib
 import functools
 import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -59,3 +61,31 @@ def _is_aligned(array: np.ndarray) -> bool:
 def _converted(array: jax.Array, dtype: np.dtype) -> jax.Array:
     """Unlike that of a bare `astype`, this program is the library's to release."""
     return array.astype(dtype)
+
+
+@contextlib.contextmanager
+def host_precision(*arrays: Any) -> Iterator[Callable[[Any], Any]]:
+    """Turn x64 on for one call that would otherwise round float64 data.
+
+    It yields the function that hands results to the caller: as NumPy arrays if x64 was turned on,
+    since JAX would round them at their next use.
+    """
+    if jax.enable_x64.value or not _is_double(arrays) or not is_eager():
+        yield lambda results: results
+        return
+    with jax.enable_x64(True):
+        yield lambda results: jax.tree.map(_to_host, results)
+
+
+def _is_double(arrays: tuple[Any, ...]) -> bool:
+    dtypes = [np.dtype(array.dtype) for array in arrays]
+    if all(dtype.kind in "biu" for dtype in dtypes):
+        return not all(isinstance(array, jax.Array) for array in arrays)
+    return any(dtype.kind == "f" and dtype.itemsize > 4 for dtype in dtypes)
+
+
+def _to_host(leaf: Any) -> Any:
+    """A float64 scalar is a Python float. Orbax cannot restore any other NumPy scalar."""
+    if not isinstance(leaf, jax.Array):
+        return leaf
+    return np.array(leaf)[()] if leaf.dtype == np.float64 else np.array(leaf)

@@ -18,9 +18,9 @@ from sketchjax.estimators.validation import (
     key_from,
     on_host,
 )
+from sketchjax.linalg.scale import NORMAL_MAD
 from sketchjax.losses import Huber, Loss
 from sketchjax.regression import Summary, regress, summarize
-from sketchjax.regression.scale import NORMAL_MAD
 
 _OUTLIER_DEVIATIONS = 3
 _ROUNDING_ERRORS = 100

@@ -9,10 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from sketchjax.core.hashing import gaussian
-from sketchjax.core.loops import sweep
 from sketchjax.core.products import dot, transposed_dot
 from sketchjax.core.tracing import when
-from sketchjax.core.tuning import avoids_tall_lapack, block_length, is_sharded
+from sketchjax.core.tuning import avoids_tall_lapack
 from sketchjax.linalg.cholesky import by_elimination
 
 _MAX_ROUNDS = 8
@@ -25,17 +24,6 @@ def after_factorising(result: jax.Array, array: jax.Array) -> jax.Array:
     work. On two cores, two such calls at once wait for ever.
     """
     return array + 0 * result[0]
-
-
-def gram_of(Y: jax.Array) -> jax.Array:
-    """Y.T @ Y. On a CPU, a block at a time is twice as fast once Y outgrows the cache."""
-
-    def visit(rows: jax.Array, _: jax.Array, fresh: jax.Array | None) -> tuple[None, jax.Array]:
-        rows = rows if fresh is None else rows * fresh[:, None]
-        return None, transposed_dot(rows, rows)
-
-    count, width = Y.shape
-    return sweep(visit, Y, count if is_sharded(Y) else block_length(count, width, Y.dtype))[1]
 
 
 def orthonormal(columns: jax.Array) -> jax.Array:

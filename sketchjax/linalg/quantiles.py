@@ -8,7 +8,11 @@ from jax import lax
 
 # The share of half-normal values per unit of log(value), at the median.
 _NORMAL_DENSITY = 0.43
-_TRUSTED_ROUNDS = 8
+# Until both ends are found, a step goes this many times as far as a normal sample would need, and
+# changes the logarithm by at most the second.
+_OVERSHOOT, _LONGEST_STRIDE = 1.5, 20
+# From this round on every other trial halves the bracket, so the second number is never reached.
+_TRUSTED_ROUNDS, _MAX_ROUNDS = 8, 200
 
 
 class _Bracket(NamedTuple):
@@ -49,9 +53,10 @@ def middle_values(
         below = jnp.where(short, mass, bracket.below)
         through = jnp.where(past, mass, bracket.through)
 
-        # Until both ends are found, step outwards by more than a normal sample would need.
-        stride = (half - mass) / (_NORMAL_DENSITY * 2 * half) * 1.5 * 2.0**bracket.rounds
-        outwards = jnp.where(short, low, high) * jnp.exp(jnp.clip(stride, -20, 20))
+        stride = (half - mass) / (_NORMAL_DENSITY * 2 * half) * _OVERSHOOT * 2.0**bracket.rounds
+        outwards = jnp.where(short, low, high) * jnp.exp(
+            jnp.clip(stride, -_LONGEST_STRIDE, _LONGEST_STRIDE)
+        )
         between = low + (high - low) * (half - below - 0.5 * total / values.size) / (
             through - below
         )
@@ -65,7 +70,9 @@ def middle_values(
         return _Bracket(low, high, below, through, trial, bracket.rounds + 1, done)
 
     start = _Bracket(zero, infinity, zero, total, guess.astype(dtype), zero, jnp.zeros((), bool))
-    found = lax.while_loop(lambda bracket: ~bracket.done & (bracket.rounds < 200), narrow, start)
+    found = lax.while_loop(
+        lambda bracket: ~bracket.done & (bracket.rounds < _MAX_ROUNDS), narrow, start
+    )
     return found.low, found.high
 
 

@@ -9,19 +9,17 @@ from jax import lax
 from sketchjax.core.products import dot, row_sums, transposed_dot
 from sketchjax.core.tracing import when
 from sketchjax.linalg.cholesky import inverse_factor
-from sketchjax.operators.dense import Dense
-from sketchjax.operators.dense_design import DenseDesign
+from sketchjax.linalg.rank import RANK_ROUNDINGS, blur_of, data_rounding, is_resolved, mean_blur_of
 from sketchjax.operators.design import Design
-from sketchjax.operators.sparse import Sparse
-from sketchjax.operators.sparse_design import SparseDesign
 from sketchjax.operators.typical import ninther, typical_indices
 
-#: In scaled columns, a singular value under this many roundings of the largest counts as zero.
-RANK_ROUNDINGS = 64
-# Rounding is never taken for more than this share of a column that varies.
-_MOST_ROUNDING = 0.25
 # A Gram matrix from this many rows per column preconditions to about 2% error a step.
 _ROWS_PER_COLUMN = 2500
+# A pass that skips strips reads at least so many.
+_FEWEST_STRIPS = 4
+# Cholesky's factor is trusted while this many roundings of the Gram matrix, and this many times the
+# square of the data's own rounding, are under the least variance that a column adds to the others.
+_GRAM_ROUNDINGS, _DATA_MARGIN = 300, 10
 
 
 class Whitening(NamedTuple):
@@ -38,16 +36,8 @@ class Whitening(NamedTuple):
     factor: jax.Array
 
 
-def raw_design(matrix: Dense | Sparse, live: jax.Array | None, intercept: bool) -> Design:
-    """The design with no shift and no gain."""
-    zeros = jnp.zeros(matrix.shape[1], matrix.dtype)
-    if isinstance(matrix, Sparse):
-        return SparseDesign(matrix, zeros, zeros + 1, live, intercept)
-    return DenseDesign(matrix, zeros, zeros + 1, live, intercept)
-
-
 def standardise(
-    design: Design, weights: jax.Array | None, stride: Any = 1
+    design: Design, weights: jax.Array | None, stride: Any = None
 ) -> tuple[Design, jax.Array, jax.Array]:
     """Centre the columns if there is an intercept, and bring them to a mean size near one.
 
@@ -65,21 +55,6 @@ def standardise(
     return design.replace(gain=1 / jnp.where(sizes == 0, 1, sizes)), total, varies
 
 
-def blur_of(values: jax.Array) -> jax.Array:
-    """How far apart two computations of the same values can be, at most."""
-    return jnp.abs(values) * (jnp.finfo(values.dtype).eps * (8 if values.itemsize == 4 else 32))
-
-
-def mean_blur_of(values: jax.Array) -> jax.Array:
-    """The same on average. Float32 counters and timestamps can vary by only a few roundings."""
-    return jnp.abs(values) * (jnp.finfo(values.dtype).eps * (1.5 if values.itemsize == 4 else 32))
-
-
-def data_rounding(shift: jax.Array, gain: jax.Array) -> jax.Array:
-    """The data was rounded before it was centred, so a large shift leaves fewer digits."""
-    return jnp.minimum(jnp.finfo(shift.dtype).eps * jnp.abs(shift * gain), _MOST_ROUNDING)
-
-
 def whiten(design: Design, weights: jax.Array | None, *, thorough: bool = False) -> Whitening:
     """Whiten from evenly spaced blocks of rows, or from all rows if those lose rank.
 
@@ -87,11 +62,11 @@ def whiten(design: Design, weights: jax.Array | None, *, thorough: bool = False)
     If `thorough`, only the shift and the gain come from a part of the rows.
     """
     count, width = design.shape
-    stride = min(count // (_ROWS_PER_COLUMN * width), design.strips // 4)
+    stride = min(count // (_ROWS_PER_COLUMN * width), design.strips // _FEWEST_STRIPS)
     if thorough or stride < 2:
-        thorough, stride = True, design.strips // 4
+        thorough, stride = True, design.strips // _FEWEST_STRIPS
     if stride < 2:
-        return _whiten_rows(design, weights, 1, thorough)
+        return _whiten_rows(design, weights, None, thorough)
 
     def attempt(state: tuple[jax.Array, Whitening]) -> tuple[jax.Array, Whitening]:
         found = _whiten_rows(design, weights, state[0], thorough)
@@ -109,7 +84,7 @@ def _whiten_rows(
     eps = jnp.finfo(design.dtype).eps
     design, total, varies = standardise(design, weights, stride)
     if thorough:
-        stride = 1
+        stride = None
         total = jnp.asarray(design.shape[0], design.dtype) if weights is None else weights.sum()
     gram, extra = design.gram(weights, stride=stride) / total, int(design.intercept)
     means = jnp.pad(gram[-1, :-1], (0, 1)) if design.intercept else jnp.zeros_like(gram[0])
@@ -123,7 +98,7 @@ def _whiten_rows(
     rounding = jnp.pad(data_rounding(design.shift, gain), (0, extra))
 
     basis = inverse_factor(gram)
-    trusted = dot(300 * eps + 10 * rounding**2, row_sums(basis**2)) < 1
+    trusted = dot(_GRAM_ROUNDINGS * eps + _DATA_MARGIN * rounding**2, row_sums(basis**2)) < 1
 
     def reveal_rank(_: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
         # About their means, columns are orthogonal to the ones, so the least norm leaves those out.
@@ -138,7 +113,7 @@ def _whiten_rows(
         factor = dot((rotation * jnp.sqrt(jnp.maximum(values, 0))).T, (vectors * roots).T)
         _, singular, rows = jnp.linalg.svd(jnp.nan_to_num(factor) * varies)
         noise = jnp.linalg.norm(rows * rounding, axis=1)
-        kept = singular > jnp.maximum(RANK_ROUNDINGS * eps * singular[0], noise)
+        kept = is_resolved(singular, noise, data=True)
         rows *= varies | ~kept[:, None]
         factor = dot((kept * singular)[:, None] * rows, 2 * identity - centring)
         return dot(centring, rows.T / jnp.where(kept, singular, 1)), kept, factor

@@ -8,8 +8,7 @@ One number, the level, stands for whatever the loss needs:
 - for the other powers it only keeps the numbers in range.
 """
 
-import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,28 +17,32 @@ from jax import lax
 from sketchjax.arguments.options import all_positive, as_loss, as_max_steps, as_scale, as_tol
 from sketchjax.arguments.probing import with_traits
 from sketchjax.core.tracing import pytree, static
-from sketchjax.linalg.quantiles import weighted_median
 from sketchjax.losses import Loss, traits_of
+from sketchjax.problem import Problem
 from sketchjax.status import Status, gated
 
-_NORMAL_MEDIAN = 0.6744897501960817
 _MAX_STEPS = 2000
-_ROUNDING_ERRORS = 128
+_FLOAT32_TOL, _FLOAT64_TOL = 1e-4, 1e-7
+# A residual of this many roundings of a typical entry is the solver's own error. At an exact fit,
+# derivatives allow the second factor more.
+_SOLVER_ROUNDINGS, _ROUNDING_ERRORS = 8, 128
+# Under this tolerance a fit has settled which residuals lie on a kink.
 _SETTLING_TOL = 1e-6
+# Two values of a loss differ if one is this many times the other.
+_DISTINCT = 1.001
 
 
-class Options(NamedTuple):
+@pytree
+class Request(Problem):
     """The caller's choices, checked."""
 
-    loss: Loss
-    scale: Any
     tol: Any
     max_steps: Any
 
     @classmethod
     def checked(
         cls, loss: Any, scale: Any, tol: Any, max_steps: Any, dtype: Any, throw: bool
-    ) -> "Options":
+    ) -> "Request":
         loss = with_traits(as_loss(loss, dtype), dtype)
         return cls(
             loss,
@@ -48,17 +51,16 @@ class Options(NamedTuple):
             as_max_steps(_MAX_STEPS if max_steps is None else max_steps),
         )
 
-    def only_if(self, sound: jax.Array) -> "Options":
+    def only_if(self, sound: jax.Array) -> "Request":
         """A failed problem takes no steps, so that it does not hold up its batch."""
-        return gated(sound, self)._replace(max_steps=jnp.where(sound, self.max_steps, 0))
+        return gated(sound, self).replace(max_steps=jnp.where(sound, self.max_steps, 0))
 
     def invalid(self) -> tuple[jax.Array, Status]:
-        valid = all_positive(self.scale, self.tol) & jnp.all(self.loss.in_range())
-        return ~valid, Status.BAD_PARAMETER
+        return ~(self.in_range() & all_positive(self.tol)), Status.BAD_PARAMETER
 
 
 @pytree
-class Goal:
+class Goal(Problem):
     """A loss in the solver's units. `scale` is None where it is estimated or not needed.
 
     `typical` is the usual size of the data, and `offset` that of what was subtracted from it.
@@ -66,8 +68,6 @@ class Goal:
     stored the data.
     """
 
-    loss: Loss
-    scale: jax.Array | None
     typical: jax.Array
     offset: jax.Array
     resolution: jax.Array
@@ -78,7 +78,7 @@ class Goal:
     @classmethod
     def of(
         cls,
-        options: Options,
+        options: Request,
         unit: Any,
         typical: jax.Array,
         rounding: float,
@@ -86,14 +86,15 @@ class Goal:
         offset: jax.Array | float = 0.0,
     ) -> "Goal":
         """For data divided by `unit`. A kink is rounded over `rounding` times the spread."""
-        loss, scale, eps = options.loss, options.scale, jnp.finfo(typical.dtype).eps
+        loss, eps = options.loss, jnp.finfo(typical.dtype).eps
+        scale: Any = options.scale
         if loss.scale_free:
             # A smoothed quantile loss is stated in the data's own units.
             check = traits_of(loss).check
             scale = None if check is None or check.width is None else 1
         tol = options.tol
         if tol is None:
-            tol = 1e-4 if typical.dtype == jnp.float32 else 1e-7
+            tol = _FLOAT32_TOL if typical.dtype == jnp.float32 else _FLOAT64_TOL
             tol = jnp.where(_is_kinked(loss, scale), max(tol, kinked_tol), tol)
         typical, offset = lax.stop_gradient((typical, offset))
         return cls(
@@ -101,7 +102,7 @@ class Goal:
             None if scale is None else scale / unit,
             typical,
             jnp.asarray(offset, typical.dtype),
-            eps * (8 * typical + offset),
+            eps * (_SOLVER_ROUNDINGS * typical + offset),
             lax.stop_gradient(jnp.asarray(tol, typical.dtype)),
             jnp.asarray(options.max_steps, jnp.int32),
             rounding,
@@ -110,10 +111,6 @@ class Goal:
     @property
     def homogeneous(self) -> bool:
         return self.loss.scale_free and self.scale is None
-
-    @property
-    def estimates_scale(self) -> bool:
-        return not self.loss.scale_free and self.scale is None
 
     @property
     def kinked(self) -> Any:
@@ -130,7 +127,7 @@ class Goal:
         if not self.may_be_steep:
             return False
         probe = jnp.asarray(2, self.typical.dtype)
-        return self.loss.curvature(probe) > 1.001 * self.loss.weight(probe)
+        return self.loss.curvature(probe) > _DISTINCT * self.loss.weight(probe)
 
     @property
     def robust(self) -> Any:
@@ -184,7 +181,7 @@ class Goal:
     def for_derivatives(self, level: jax.Array) -> "Goal":
         """At an exact fit, every residual that is a rounding error must count as zero."""
         factor = jnp.where(level <= self.resolution, _ROUNDING_ERRORS, 1).astype(level.dtype)
-        return dataclasses.replace(self, resolution=factor * self.resolution)
+        return self.replace(resolution=factor * self.resolution)
 
     def is_loose(self, level: jax.Array) -> jax.Array:
         """Whether a fit may have stopped before it settled which residuals lie on the kink."""
@@ -194,12 +191,10 @@ class Goal:
         """Whether the estimated scale has fallen to zero."""
         return (level <= self.resolution) & self.estimates_scale
 
-    def reported_scale(self, level: jax.Array, unit: Any) -> jax.Array:
-        if self.loss.scale_free:
-            return jnp.ones_like(level)
-        return (
-            jnp.where(self.is_exact(level), 0, level if self.scale is None else self.scale) * unit
-        )
+    def scale_in(self, level: jax.Array, unit: Any) -> jax.Array:
+        """The scale of a result, in the caller's units."""
+        scale = (level if self.scale is None else self.scale) * unit
+        return self.reported_scale(scale, self.is_exact(level))
 
 
 def _is_kinked(loss: Loss, scale: Any) -> Any:
@@ -208,16 +203,9 @@ def _is_kinked(loss: Loss, scale: Any) -> Any:
         return False
     if traits.check is not None:
         return True
-    return lax.stop_gradient(loss.weight(jnp.float32(1)) > 1.001 * loss.weight(jnp.float32(16)))
+    return lax.stop_gradient(loss.weight(jnp.float32(1)) > _DISTINCT * loss.weight(jnp.float32(16)))
 
 
 def rough_spread(residuals: jax.Array, weights: jax.Array | None, floor: jax.Array) -> jax.Array:
     """The geometric mean of |r| + floor along the last axis: robust enough to compare starts."""
     return jnp.exp(jnp.average(jnp.log(jnp.abs(residuals) + floor), -1, weights))
-
-
-def spread_of(residuals: jax.Array, weights: jax.Array | None, guess: jax.Array) -> jax.Array:
-    """median(|r|)/0.67449, which is the standard deviation of normal residuals."""
-    flat = None if weights is None else weights.ravel()
-    median = weighted_median(jnp.abs(residuals).ravel(), flat, guess * _NORMAL_MEDIAN)
-    return jnp.where(jnp.isfinite(median), median, 0) / _NORMAL_MEDIAN

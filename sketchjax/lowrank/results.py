@@ -18,9 +18,8 @@ from sketchjax.arguments.data import (
 )
 from sketchjax.core.boundary import public
 from sketchjax.core.internals import is_traced
-from sketchjax.core.precision import host_precision
 from sketchjax.core.products import dot
-from sketchjax.lowrank.centered import CenteredMatrix
+from sketchjax.core.transfer import host_precision
 from sketchjax.status import gated
 
 T = TypeVar("T")
@@ -52,7 +51,7 @@ def on_new_rows(compute: Callable[[Matrix], T], A: Any, axes: Any, names: Names)
 def coordinates(matrix: Matrix, center: jax.Array, basis: jax.Array) -> jax.Array:
     """(matrix − center) @ basis. The NaN basis of a failed fit adds zero to every gradient."""
     matrix, center, basis = gated(jnp.isfinite(basis).all(), (matrix, center, basis))
-    return CenteredMatrix(matrix, center).times(basis)
+    return matrix.centred(center).times(basis)
 
 
 @jax.jit

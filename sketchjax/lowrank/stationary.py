@@ -9,18 +9,19 @@ from jax.flatten_util import ravel_pytree
 
 from sketchjax.core.implicit import attach_derivative
 from sketchjax.linalg.conjugate_gradients import solve_symmetric
-from sketchjax.lowrank.descent import Problem
-from sketchjax.lowrank.goal import Goal, spread_of
+from sketchjax.linalg.scale import median_scale
+from sketchjax.lowrank.alternating import Model
+from sketchjax.lowrank.goal import Goal
 
 
-def at_level(problem: Problem, goal: Goal, point: Any, level: jax.Array) -> Any:
+def at_level(problem: Model, goal: Goal, point: Any, level: jax.Array) -> Any:
     """A constant stationary `point`, as a differentiable function of the other arguments."""
     goal = goal.for_derivatives(level)
     data = problem, goal, jnp.where(level > goal.resolution, level, goal.resolution)
     return attach_derivative(_gradient, _solve_hessian, point, data)
 
 
-def with_level(problem: Problem, goal: Goal, point: Any, level: jax.Array) -> tuple[Any, jax.Array]:
+def with_level(problem: Model, goal: Goal, point: Any, level: jax.Array) -> tuple[Any, jax.Array]:
     """The same for a stationary point together with the level that its residuals set."""
     if goal.scale is not None:
         level = goal.level(level, level)
@@ -31,12 +32,12 @@ def with_level(problem: Problem, goal: Goal, point: Any, level: jax.Array) -> tu
     return point, jnp.where(level < goal.resolution, level, moving)
 
 
-def _gradient(point: Any, data: tuple[Problem, Goal, jax.Array]) -> Any:
+def _gradient(point: Any, data: tuple[Model, Goal, jax.Array]) -> Any:
     problem, goal, level = data
     return problem.tangent(lax.stop_gradient(point), problem.gradient(point, goal, level))
 
 
-def _solve_hessian(point: Any, data: tuple[Problem, Goal, jax.Array], change: Any) -> Any:
+def _solve_hessian(point: Any, data: tuple[Model, Goal, jax.Array], change: Any) -> Any:
     """Reparametrisations are left out, so that the Hessian is regular at a strict optimum."""
     anchor, (problem, goal, level) = lax.stop_gradient((point, data))
     flat, unflatten = ravel_pytree(point)
@@ -54,17 +55,17 @@ def _solve_hessian(point: Any, data: tuple[Problem, Goal, jax.Array], change: An
     return unflatten(confined(unflatten(change)))
 
 
-def _target(point: Any, level: jax.Array, problem: Problem, goal: Goal) -> jax.Array:
+def _target(point: Any, level: jax.Array, problem: Model, goal: Goal) -> jax.Array:
     r, weights, *_ = problem.residuals(point)
-    return goal.level(spread_of(r, weights, goal.typical), lax.stop_gradient(level))
+    return goal.level(median_scale(r, weights, goal.typical), lax.stop_gradient(level))
 
 
-def _equations(root: tuple[Any, jax.Array], data: tuple[Problem, Goal]) -> tuple[Any, jax.Array]:
+def _equations(root: tuple[Any, jax.Array], data: tuple[Model, Goal]) -> tuple[Any, jax.Array]:
     point, level = root
     return _gradient(point, (*data, level)), level - _target(point, level, *data)
 
 
-def _solve_bordered(root: tuple[Any, jax.Array], data: tuple[Problem, Goal], errors: Any) -> Any:
+def _solve_bordered(root: tuple[Any, jax.Array], data: tuple[Model, Goal], errors: Any) -> Any:
     """The level moves the point, and the point moves the level: eliminate that one unknown."""
     point, level = root
     coupling = jax.jvp(lambda t: _gradient(point, (*data, t)), (level,), (jnp.ones_like(level),))[1]

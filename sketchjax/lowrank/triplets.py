@@ -10,7 +10,8 @@ from sketchjax.core.internals import standard_promotion
 from sketchjax.core.products import dot, transposed_dot
 from sketchjax.linalg.conjugate_gradients import solve_symmetric
 from sketchjax.linalg.orthonormal import tall_svd
-from sketchjax.lowrank.centered import CenteredMatrix, unit_near
+from sketchjax.linalg.rank import is_resolved, unit_near
+from sketchjax.operators.base import LinearOperator
 from sketchjax.operators.dense import Dense
 
 
@@ -37,9 +38,7 @@ def stable_signs(V: jax.Array, like: jax.Array | None = None) -> jax.Array:
 def small_svd(matrix: jax.Array, rank: int | None = None) -> Triplets:
     """The leading triplets of a small dense matrix, with safe derivatives."""
     U, s, V = tall_svd(lax.stop_gradient(matrix))
-    return with_derivatives(
-        CenteredMatrix(Dense(matrix)), Triplets(U[:, :rank], s[:rank], V[:, :rank])
-    )
+    return with_derivatives(Dense(matrix), Triplets(U[:, :rank], s[:rank], V[:, :rank]))
 
 
 def spanning(columns: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -55,7 +54,7 @@ def spanning(columns: jax.Array) -> tuple[jax.Array, jax.Array]:
 @jax.custom_jvp
 def _spanning(columns: jax.Array) -> tuple[jax.Array, jax.Array]:
     U, s, V = tall_svd(columns)
-    return U, V * _reciprocal(jnp.where(s > 32 * jnp.finfo(s.dtype).eps * s[0], s, 0))
+    return U, V * _reciprocal(jnp.where(is_resolved(s, data=True), s, 0))
 
 
 @_spanning.defjvp
@@ -68,7 +67,7 @@ def _spanning_jvp(primals: Any, tangents: Any) -> Any:
 
 
 @jax.custom_jvp
-def with_derivatives(view: CenteredMatrix, found: Triplets) -> Triplets:
+def with_derivatives(view: LinearOperator, found: Triplets) -> Triplets:
     """`found`, the constant leading triplets of `view`, as a differentiable function of `view`."""
     return found
 
@@ -79,10 +78,10 @@ def _triplets_jvp(primals: Any, tangents: Any) -> tuple[Triplets, Triplets]:
     view, moved = primals[0], tangents[0]
     U, values, V = with_derivatives(*primals)
     values = _untied(values)
-    live = values > 16 * jnp.finfo(values.dtype).eps * values[0]
+    live = is_resolved(values)
     s, inverse = jnp.where(live, values, 0), _reciprocal(jnp.where(live, values, 0))
 
-    def products(view: CenteredMatrix) -> tuple[jax.Array, jax.Array]:
+    def products(view: LinearOperator) -> tuple[jax.Array, jax.Array]:
         return view.times(V), view.transposed_times(U)
 
     right, left = jax.jvp(products, (view,), (moved,))[1]

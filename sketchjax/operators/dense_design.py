@@ -1,4 +1,4 @@
-"""The standardised matrix for dense data."""
+"""The `Design` of a dense matrix, which subtracts the shift before it multiplies."""
 
 import dataclasses
 from collections.abc import Callable
@@ -6,55 +6,56 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from sketchjax.core.loops import Visit, sum_every, sweep
-from sketchjax.core.products import dot
+from sketchjax.core.implicit import known_value
+from sketchjax.core.indexing import rows_at
+from sketchjax.core.loops import Visit, sweep
+from sketchjax.core.products import dot, thin_transposed_dot, transposed_dot
 from sketchjax.core.tracing import pytree
-from sketchjax.core.tuning import block_length, is_sharded, worth_transposing
-from sketchjax.operators.dense import Dense
-from sketchjax.operators.design import Apply, Design
-from sketchjax.operators.design_block import Block
+from sketchjax.core.tuning import block_length, has_cache_blocks, worth_transposing
+from sketchjax.operators.base import LinearOperator, SketchHooks
+from sketchjax.operators.design import Design, scale_rows, side_by_side, sum_squares
+from sketchjax.operators.rows import Rows
 
+# With fewer rows, a block's product with a matrix runs at a fraction of the speed.
+_SHORTEST_MATRIX_BLOCK = 256
+# A pass with a stride has at least so many strips, unless they would have fewer entries than this.
 _FEWEST_STRIPS = 64
 _SMALLEST_STRIP = 1 << 20
 
 #: (block of Z, block of further arrays, offset) -> (values for each row, terms to add up)
-Work = Callable[[Block, Any, jax.Array], tuple[Any, Any]]
+Work = Callable[[Rows, Any, jax.Array], tuple[Any, Any]]
 
 
 @pytree
 class DenseDesign(Design):
     """Each block is standardised as it enters the cache, which costs no extra time."""
 
-    matrix: Dense
-
     def _length(self, at_least: int = 1) -> int:
         count, width = self.shape
-        if is_sharded(self.matrix.values):
+        if self.sharded:
             return count
-        return block_length(count, width, self.dtype, at_least=max(at_least, width // 2))
+        # The k×k terms of a Gram matrix must not cost more to add up than to compute.
+        wide = width // 2 if self.gain.ndim else 1
+        return block_length(count, width, self.dtype, at_least=max(at_least, wide))
+
+    def _length_for(self, operand: jax.Array) -> int:
+        return self._length(_SHORTEST_MATRIX_BLOCK if operand.ndim == 2 else 1)
 
     @property
-    def blocks(self) -> int:
-        return -(-self.shape[0] // self._length())
-
-    @property
-    def is_small(self) -> bool:
-        return self.blocks == 1 and not is_sharded(self.matrix.values)
-
-    @property
-    def has_cheap_rows(self) -> bool:
-        return True
+    def cancelled(self) -> None:
+        return None
 
     @property
     def strips(self) -> int:
-        return -(-self.shape[0] // self._strip_length(None))
+        return -(-self.shape[0] // self._strip_length())
 
-    def _strip_length(self, stride: Any) -> int:
+    def _strip_length(self) -> int:
         """An accelerator's blocks are too few to skip any."""
         count, width = self.shape
-        if (isinstance(stride, int) and stride == 1) or is_sharded(self.matrix.values):
+        if self.sharded:
             return self._length()
         return min(self._length(), max(-(-count // _FEWEST_STRIPS), _SMALLEST_STRIP // width))
 
@@ -69,47 +70,74 @@ class DenseDesign(Design):
             values, live, rows = blocks
             if fresh is not None:
                 live = fresh if live is None else live & fresh
-            return work(self.block(self.matrix.swept(values, offset), live), rows, offset)
+            return work(self.standardised(self.matrix.swept(values, offset), live), rows, offset)
 
         live = self.live if self.live is not None and self.live.ndim else None
         return visit, (self.matrix.to_sweep(), live, rows)
 
-    def _for_rows(self, work: Callable[[Block], jax.Array]) -> jax.Array:
-        return sweep(*self._pass(lambda z, *_: (work(z), None)), self._length())[0]
-
-    def _sum(self, work: Callable[[Block, Any], Any], rows: Any, stride: Any = 1) -> Any:
+    def _sum(self, work: Callable[[Rows, Any], Any], rows: Any, stride: Any = None) -> Any:
         visit, arrays = self._pass(lambda z, rows, _: (None, work(z, rows)), rows)
-        return sum_every(stride, visit, arrays, self._strip_length(stride))
+        return sweep(
+            visit,
+            arrays,
+            self._strip_length() if stride is not None else self._length(),
+            stride=stride,
+        )[1]
 
     def times(self, x: jax.Array) -> jax.Array:
-        return self._for_rows(lambda z: z.times(x))
-
-    def squared_norms(self, x: jax.Array) -> jax.Array:
-        return self._for_rows(lambda z: (z.times(x) ** 2).sum(1))
+        if not self.has_shift:
+            return super().times(x)
+        return sweep(*self._pass(lambda z, *_: (z.times(x), None)), self._length_for(x))[0]
 
     def transposed_times(self, y: jax.Array) -> jax.Array:
-        if self.precise:
-            return self._sum(Block.combine_exactly, y)
-        return self._sum(lambda z, y: z.combine(y, False), y)
+        if not self.has_shift:
+            return super().transposed_times(y)
+        if y.ndim == 1:
+            return self._sum(Rows.combine_exactly if self.precise else Rows.combine, y)
+        visit = self._pass(lambda z, y, _: (None, thin_transposed_dot(y, z.whole())), y)
+        return sweep(*visit, self._length_for(y))[1].T
+
+    def gram_products(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Each block of rows serves both products while it is in the cache."""
+        if self.sharded or not has_cache_blocks():
+            return super().gram_products(x)
+
+        def work(z: Rows, *_: Any) -> tuple[None, tuple[jax.Array, ...]]:
+            Y = z.times(x)
+            largest = jnp.maximum(Y.max(), -Y.min())
+            return None, (transposed_dot(Y, Y), thin_transposed_dot(Y, z.whole()).T, largest)
+
+        return sweep(*self._pass(work), self._length_for(x))[1]
+
+    def squared_norms(self, *bases: jax.Array, beside: jax.Array | None = None) -> jax.Array:
+        k, (basis, owners) = self.shape[1], side_by_side(bases)
+
+        def work(z: Rows, beside: jax.Array | None, _: jax.Array) -> tuple[jax.Array, None]:
+            return sum_squares(z.times(basis[:k]), beside, basis[k:], owners), None
+
+        return sweep(*self._pass(work, beside), self._length_for(basis))[0]
 
     def round_trip(
         self, x: jax.Array, respond: Callable[[jax.Array, Any], jax.Array], rows: Any
     ) -> tuple[jax.Array, jax.Array]:
-        def work(z: Block, rows: Any, _: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def work(z: Rows, rows: Any, _: jax.Array) -> tuple[jax.Array, jax.Array]:
             product = z.times(x)
             return product, z.combine(respond(product, rows), self.precise)
 
         return sweep(*self._pass(work, rows), self._length())
 
     def gram(
-        self, weights: jax.Array | None, basis: jax.Array | None = None, stride: Any = 1
+        self, weights: jax.Array | None, basis: jax.Array | None = None, stride: Any = None
     ) -> jax.Array:
         return self._sum(lambda z, weights: z.gram(weights, basis), weights, stride)
 
+    def gram_by_products(self, weights: jax.Array | None, basis: jax.Array) -> jax.Array:
+        return self.gram(weights, basis)
+
     def column_sizes(
-        self, weights: jax.Array | None, blur: jax.Array, stride: Any = 1
+        self, weights: jax.Array | None, blur: jax.Array, stride: Any = None
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        def work(z: Block, weights: jax.Array | None) -> tuple[jax.Array, ...]:
+        def work(z: Rows, weights: jax.Array | None) -> tuple[jax.Array, ...]:
             sizes = jnp.abs(z.columns)
             if weights is not None:
                 sizes = jnp.where(weights[:, None] > 0, sizes, 0)
@@ -122,7 +150,7 @@ class DenseDesign(Design):
         return total, sizes / roots, varies > 0
 
     def column_squares(self, weights: jax.Array) -> jax.Array:
-        return self._sum(lambda z, w: z._replace(columns=z.columns**2).combine(w, False), weights)
+        return self._sum(lambda z, w: z._replace(columns=z.columns**2).combine(w), weights)
 
     def finite_rows(self) -> jax.Array:
         # A product reads A without a temporary. Its factors are tiny, so that no finite row
@@ -130,18 +158,87 @@ class DenseDesign(Design):
         tiny = jnp.full(self.matrix.shape[1], 2.0**-100, self.dtype)
         return jnp.isfinite(self.matrix.times(tiny))
 
-    def sketch(self, apply: Apply, rows: int, row_scale: jax.Array | None) -> jax.Array:
-        def work(z: Block, scale: jax.Array | None, offset: jax.Array) -> tuple[None, jax.Array]:
-            start = 0 if len(z.ones) == self.shape[0] else offset
-            return None, apply(z.whole() if scale is None else z.whole() * scale[:, None], start)
+    def block(self, offset: Any, length: int) -> jax.Array:
+        by_row = self.live is not None and self.live.ndim
+        live = rows_at(self.live, offset, length) if by_row else None  # type: ignore[arg-type]
+        return self.standardised(self.matrix.block(offset, length), live).whole()
 
-        return sweep(*self._pass(work, row_scale), self._length(8 * rows))[1]
+    def sketched(self, sketch: SketchHooks, start: jax.Array | None = None) -> jax.Array:
+        return self.sketch_weighted(sketch, None) if self.has_shift else super().sketched(sketch)
+
+    def sketch_weighted(self, sketch: SketchHooks, roots: jax.Array | None) -> jax.Array:
+        return _computed_sketch(sketch, _Weighted(self, roots))
+
+    def sketched_columns(self, sketch: SketchHooks) -> jax.Array:
+        if not self.has_shift:
+            return super().sketched_columns(sketch)
+        return _computed_sketch(sketch, _Columns(self))
 
     def group_sums(self, weights: jax.Array, groups: jax.Array, count: int) -> jax.Array:
-        def work(z: Block, rows: Any, _: jax.Array) -> tuple[None, jax.Array]:
+        def work(z: Rows, rows: Any, _: jax.Array) -> tuple[None, jax.Array]:
             return None, jax.ops.segment_sum(z.whole() * rows[0][:, None], rows[1], count)
 
         return sweep(*self._pass(work, (weights, groups)), self._length(count))[1]
+
+
+@pytree
+class _Computed(LinearOperator):
+    """A matrix made from a design, which a sketch reads in blocks."""
+
+    source: DenseDesign
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.source.dtype
+
+
+@pytree
+class _Weighted(_Computed):
+    """diag(roots) @ Z."""
+
+    roots: jax.Array | None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.source.shape
+
+    def block(self, offset: Any, length: int) -> jax.Array:
+        roots = None if self.roots is None else rows_at(self.roots, offset, length)
+        return scale_rows(self.source.block(offset, length), roots)
+
+    def todense(self) -> jax.Array:
+        return scale_rows(self.source.todense(), self.roots)
+
+
+@pytree
+class _Columns(_Computed):
+    """Z.T, for one gain and no intercept."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.source.shape[::-1]
+
+    def block(self, offset: Any, length: int) -> jax.Array:
+        design = self.source
+        rows = design.shift, design.residue
+        shift, residue = jax.tree.map(lambda row: rows_at(row, offset, length), rows)
+        columns = rows_at(design.matrix.todense(), offset, length, 1)
+        return design.replace(shift=shift, residue=residue).standardised(columns, None).columns.T
+
+    def todense(self) -> jax.Array:
+        return self.source.todense().T
+
+
+def _computed_sketch(sketch: SketchHooks, matrix: _Computed) -> jax.Array:
+    """S @ matrix. A gradient is as large as the matrix, so there a whole copy does no harm."""
+    if matrix.source.sharded:
+        return _sketch_of_copy((sketch, matrix))
+    fixed_sketch, fixed = lax.stop_gradient((sketch, matrix))
+    return known_value(_sketch_of_copy, fixed_sketch.apply_computed(fixed, None), (sketch, matrix))
+
+
+def _sketch_of_copy(at: tuple[Any, _Computed]) -> jax.Array:
+    return at[0] @ at[1].todense()
 
 
 @pytree
@@ -161,7 +258,7 @@ class FormedDesign(DenseDesign):
         return super().transposed_times(y) if self.precise else dot(self.transposed, y)
 
     def gram(
-        self, weights: jax.Array | None, basis: jax.Array | None = None, stride: Any = 1
+        self, weights: jax.Array | None, basis: jax.Array | None = None, stride: Any = None
     ) -> jax.Array:
         columns = self.transposed if basis is None else dot(basis.T, self.transposed)
         return dot(columns if weights is None else columns * weights, columns.T)
@@ -176,4 +273,4 @@ def formed(design: Design) -> Design:
 
 def _transposed(design: Design) -> jax.Array:
     # Without the barrier, XLA folds the transpose into the products.
-    return lax.optimization_barrier(design.block(design.matrix.todense(), design.live).whole().T)
+    return lax.optimization_barrier(design.todense().T)

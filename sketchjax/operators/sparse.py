@@ -1,4 +1,4 @@
-"""Sparse matrices behind the operations that solvers use."""
+"""A matrix that is stored as its nonzero entries."""
 
 import dataclasses
 import functools
@@ -16,6 +16,8 @@ from sketchjax.core.loops import accumulate, assemble, fold
 from sketchjax.core.products import RUN_LENGTH
 from sketchjax.core.tracing import pytree, static, when
 from sketchjax.core.tuning import block_length, scatter_copies
+from sketchjax.operators.base import LinearOperator, SketchHooks
+from sketchjax.operators.sparse_design import SparseDesign
 from sketchjax.operators.sparse_gram import weighted_gram
 
 # A column that lacks more than one entry in this many has a mean of at most four times its spread.
@@ -29,7 +31,7 @@ _LONG_SUM_SAMPLES = 2 * RUN_LENGTH // _SAMPLE_STRIDE
 
 
 @pytree
-class Sparse:
+class Sparse(LinearOperator):
     """An n×d matrix as its stored entries. Every index is in range, and repeated positions add up.
 
     `by_row` promises that the nonzero entries of each row are next to each other.
@@ -38,8 +40,20 @@ class Sparse:
     values: jax.Array
     rows: jax.Array
     columns: jax.Array
-    shape: tuple[int, int] = static()
+    dimensions: tuple[int, int] = static()
     by_row: bool = static(default=False)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.dimensions
+
+    @property
+    def stored(self) -> int:
+        return self.values.size
+
+    @property
+    def row_layout(self) -> None:
+        return None
 
     @property
     def dtype(self) -> np.dtype:
@@ -53,13 +67,33 @@ class Sparse:
         """The same matrix with zeros in the other rows."""
         return self.with_values(jnp.where(kept[self.rows], self.values, 0))
 
+    def scale_columns(self, factors: jax.Array) -> "Sparse":
+        """A @ diag(factors), as a copy. One number stands for all."""
+        return self.with_values(self.values * (factors[self.columns] if factors.ndim else factors))
+
+    def design(self, live: jax.Array | None = None, intercept: bool = False) -> SparseDesign:
+        return SparseDesign.of(self, live, intercept)
+
+    def sketched(self, sketch: SketchHooks, start: jax.Array | None = None) -> jax.Array:
+        if not self.stored:
+            return jnp.zeros((sketch.shape[0], self.shape[1]), self.dtype)
+        return sketch.apply_sparse(self, start)
+
+    def sketched_columns(self, sketch: SketchHooks) -> jax.Array:
+        return self.T.sketched(sketch)
+
+    def block(self, offset: Any, length: int) -> jax.Array:
+        """It reads all the entries once."""
+        local = jnp.where(self.rows < offset, length, self.rows - offset)
+        block = jnp.zeros((length, self.shape[1]), self.dtype)
+        return block.at[local, self.columns].add(self.values, mode="drop")
+
     def with_values(self, values: jax.Array) -> "Sparse":
         """The same pattern with other stored values."""
         return dataclasses.replace(self, values=values)
 
     @jax.jit
     def times(self, x: jax.Array) -> jax.Array:
-        """A @ x, for x of shape (d,) or (d, t)."""
         if len(x) != self.shape[1]:
             raise ValueError(f"cannot multiply shapes {self.shape} and {x.shape}")
         dtype = jnp.result_type(self.values, x)
@@ -74,12 +108,11 @@ class Sparse:
         return multilinear(maps, indices, self.values.astype(dtype), x.astype(dtype))
 
     def transposed_times(self, y: jax.Array) -> jax.Array:
-        """A.T @ y, for y of shape (n,) or (n, t)."""
         return self.T.times(y)
 
     @jax.jit
     def take(self, indices: jax.Array) -> jax.Array:
-        """The rows at `indices`, as a dense array. It reads all the entries once."""
+        """It reads all the entries once."""
         count = indices.size
         slots = jnp.full(self.shape[0], count, jnp.int32)
         slots = slots.at[indices.ravel()].set(jnp.arange(count, dtype=jnp.int32))

@@ -1,4 +1,4 @@
-"""The standardised matrix for sparse data. The shift stays implicit, so no zero is filled in."""
+"""The `Design` of a sparse matrix, which works on the stored entries."""
 
 from typing import Any, Self
 
@@ -6,35 +6,53 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from sketchjax.core.indexing import pick
 from sketchjax.core.products import dot, transposed_dot
 from sketchjax.core.tracing import pytree, when
-from sketchjax.operators.design import Apply, Design
-from sketchjax.operators.sparse import Sparse
+from sketchjax.operators.base import LinearOperator, SketchHooks
+from sketchjax.operators.design import Design, scale_rows
 from sketchjax.operators.typical import ninther, typical_indices
 
 
 @pytree
 class SparseDesign(Design):
-    """Z = [A·gain, 1] @ C, where the k×k matrix C subtracts the shift.
+    """A column with an entry in nearly every row could have a mean that dwarfs its spread.
 
-    A column with an entry in every row may have its `origin` subtracted from the stored values
-    instead, which then are `centred`.
+    So `centred_copy` has an `origin` subtracted from such columns already.
     """
 
-    matrix: Sparse
     origin: jax.Array | None = None
-    centred: jax.Array | None = None
+    centred_copy: Any = None
+
+    @classmethod
+    def of(cls, matrix: LinearOperator, live: jax.Array | None, intercept: bool) -> Self:
+        return super().of(matrix, live, intercept).replace(has_shift=intercept)
 
     @property
-    def _stored(self) -> Sparse:
-        return self.matrix if self.centred is None else self.matrix.with_values(self.centred)
+    def _stored(self) -> Any:
+        return self.matrix if self.centred_copy is None else self.centred_copy
 
     @property
-    def _offset(self) -> jax.Array:
-        """What is still to be subtracted from each column of `_stored`·gain."""
-        return (self.shift - (0 if self.origin is None else self.origin)) * self.gain
+    def offset(self) -> jax.Array:
+        shift = self.shift if self.origin is None else self.shift - self.origin
+        return (shift if self.residue is None else shift + self.residue) * self.gain
+
+    def about(self, center: jax.Array | None) -> Self:
+        design = super().about(center)
+        if center is None:
+            return design
+        copy, origin = self.matrix.absorb(center)
+        return design.replace(origin=origin, centred_copy=copy)
+
+    def with_gain_applied(self) -> Self:
+        design = super().with_gain_applied()
+        if self.origin is None:
+            return design
+        copy = self.centred_copy.scale_columns(self.gain)
+        return design.replace(origin=self.origin * self.gain, centred_copy=copy)
 
     def precentred(self) -> Self:
+        """Only full columns are centred, which keeps the entries in their order for `gram`."""
         if not self.intercept or not self.matrix.values.size:
             return self
         matrix, live = lax.stop_gradient(self.matrix), self._mask(None)
@@ -53,7 +71,8 @@ class SparseDesign(Design):
         full = when((typical != 0).any(), full_columns, jnp.zeros(len(typical), bool))
         origin = jnp.where(full & jnp.isfinite(typical), typical, 0)
         change = jnp.where(matrix.values != 0, origin[matrix.columns], 0)
-        return self.replace(origin=origin, centred=self.matrix.values - change)
+        copy = self.matrix.with_values(self.matrix.values - change)
+        return self.replace(origin=origin, centred_copy=copy)
 
     @property
     def gram_cost(self) -> float:
@@ -62,56 +81,43 @@ class SparseDesign(Design):
         # Entries beyond a full row's are padding, which pairs with nothing.
         return 2 + min(stored / count, width) / 2 + width**3 / (100 * (stored + count))
 
-    @property
-    def cancelled(self) -> jax.Array | None:
-        return jnp.pad(jnp.abs(self._offset), (0, 1)) if self.intercept else None
-
-    def _scaled(self) -> Sparse:
+    def _scaled(self) -> Any:
         """A·gain, with dead rows and bad entries at zero."""
-        values = self._stored.values
+        matrix = self._stored
         if self.live is not None:
-            live = self.live[self.matrix.rows] if self.live.ndim else True
-            values = jnp.where(live & jnp.isfinite(values), values, 0)
-        return self.matrix.with_values(values * self.gain[self.matrix.columns])
+            live = self.live[matrix.rows] if self.live.ndim else True
+            matrix = matrix.with_values(
+                jnp.where(live & jnp.isfinite(matrix.values), matrix.values, 0)
+            )
+        return matrix.scale_columns(self.gain)
 
-    def _clean(self) -> tuple[Sparse, jax.Array]:
-        """A matrix and a column scale whose product is `_scaled()`, with no pass if none is due."""
+    def _factors(self) -> tuple[Any, jax.Array]:
         if self.live is None:
             return self._stored, self.gain
         return self._scaled(), jnp.ones_like(self.gain)
 
-    def _mask(self, rows: jax.Array | None) -> jax.Array:
-        rows = jnp.ones(self.shape[0], self.dtype) if rows is None else rows
-        return rows if self.live is None else jnp.where(self.live, rows.T, 0).T
+    def stored_squares(self) -> jax.Array:
+        return self._scaled().squared_row_lengths()
 
-    def _centre(self, columns: jax.Array, ones: jax.Array) -> jax.Array:
-        """Y @ Z, from Y @ (A·gain) and Y @ 1."""
-        if not self.intercept:
-            return columns
-        ones = ones[..., None]
-        return jnp.concatenate([columns - ones * self._offset, ones], axis=-1)
-
-    def times(self, x: jax.Array) -> jax.Array:
-        matrix, gain = self._clean()
-        slopes = x[: len(gain)]
-        product = matrix.times((gain * slopes.T).T)
-        if self.intercept:
-            product += x[-1] - dot(self._offset, slopes)
-        return self._mask(product)
-
-    def transposed_times(self, y: jax.Array) -> jax.Array:
-        matrix, gain = self._clean()
-        y = self._mask(y)
-        return self._centre(gain * matrix.transposed_times(y), y.sum())
+    def column_means(self) -> jax.Array:
+        if not self.has_shift:
+            return super().column_means()
+        matrix, count = self.matrix, self.shape[0]
+        centred = matrix.values - jnp.where(matrix.values != 0, self.shift[matrix.columns], 0)
+        sums = matrix.with_values(centred).transposed_times(jnp.ones((count, 1), self.dtype))[:, 0]
+        absent = (count - matrix.nonzeros_by_column()).astype(self.dtype)
+        return (sums - absent * self.shift) / count * self.gain
 
     def gram(
-        self, weights: jax.Array | None, basis: jax.Array | None = None, stride: Any = 1
+        self, weights: jax.Array | None, basis: jax.Array | None = None, stride: Any = None
     ) -> jax.Array:
         scaled, weights = self._scaled(), self._mask(weights)
         gram = scaled.gram(weights)
-        if self.intercept:
+        if self.has_shift:
             sums = scaled.transposed_times(weights)
-            gram = self._centre(self._centre(gram, sums).T, self._centre(sums, weights.sum()))
+            gram = self._less_offset(
+                self._less_offset(gram, sums).T, self._less_offset(sums, weights.sum())
+            )
         if basis is None:
             basis = jnp.eye(len(gram), dtype=self.dtype)
         else:
@@ -121,7 +127,7 @@ class SparseDesign(Design):
 
     def _repair(self, gram: jax.Array, weights: jax.Array, basis: jax.Array) -> jax.Array:
         """Recompute by products the few columns of `gram` that cancellation has spoilt."""
-        size = jnp.append(1 + jnp.abs(self._offset), jnp.ones(1, self.dtype))
+        size = jnp.append(1 + jnp.abs(self.offset), jnp.ones(1, self.dtype))
         growth = ((basis * size[: len(basis), None]) ** 2).sum(0)
         spoilt = growth * jnp.finfo(self.dtype).eps ** 0.5 > 1
         order = jnp.argsort(jnp.where(spoilt, growth, jnp.inf))
@@ -134,26 +140,25 @@ class SparseDesign(Design):
         return lax.fori_loop(0, spoilt.sum(), recompute, gram)
 
     def column_sizes(
-        self, weights: jax.Array | None, blur: jax.Array, stride: Any = 1
+        self, weights: jax.Array | None, blur: jax.Array, stride: Any = None
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         weights, values, columns = self._mask(weights), self.matrix.values, self.matrix.columns
         weight, weights = weights.sum(), jnp.sqrt(weights)
         # A stored zero, such as padding, counts as absent.
         shares = jnp.where((values != 0) & jnp.isfinite(values), weights[self.matrix.rows], 0)
-        sizes = jnp.where(
-            shares > 0, jnp.abs((values - self.shift[columns]) * self.gain[columns]), 0
-        )
+        centred = self.matrix.with_values(values - self.shift[columns]).scale_columns(self.gain)
+        sizes = jnp.where(shares > 0, jnp.abs(centred.values), 0)
         terms = jnp.stack([shares, shares * sizes, (sizes > blur[columns]).astype(self.dtype)], 1)
-        stored, sizes, excess = jax.ops.segment_sum(terms, columns, len(self.gain)).T
+        stored, sizes, excess = jax.ops.segment_sum(terms, columns, len(self.shift)).T
         # Counting tells exactly which columns are full, so that a constant one has no spread.
-        counts = jax.ops.segment_sum((shares > 0).astype(jnp.int32), columns, len(self.gain))
+        counts = jax.ops.segment_sum((shares > 0).astype(jnp.int32), columns, len(self.shift))
         total, zero = weights.sum(), jnp.abs(self.shift * self.gain)
         gaps = (counts != (weights > 0).sum()) & (zero > 0)
         absent = jnp.maximum(jnp.abs(total - stored), jnp.finfo(self.dtype).eps * total)
         return weight, (sizes + gaps * absent * zero) / total, gaps | (excess > 0)
 
     def column_squares(self, weights: jax.Array) -> jax.Array:
-        scaled, weights, shift = self._scaled(), self._mask(weights), self._offset
+        scaled, weights, shift = self._scaled(), self._mask(weights), self.offset
         terms = scaled.values * (scaled.values - 2 * shift[scaled.columns])
         squares = scaled.with_values(terms).transposed_times(weights) + shift**2 * weights.sum()
         return jnp.append(squares, weights.sum()) if self.intercept else squares
@@ -163,15 +168,18 @@ class SparseDesign(Design):
         bad = (~jnp.isfinite(self.matrix.values)).astype(self.dtype)
         return self.matrix.with_values(bad).times(probe) == 0
 
-    def sketch(self, apply: Apply, rows: int, row_scale: jax.Array | None) -> jax.Array:
-        scaled, row_scale = self._scaled(), self._mask(row_scale)
-        scaled = scaled.with_values(scaled.values * row_scale[scaled.rows])
-        return self._centre(apply(scaled, 0), apply(row_scale, 0))
+    def sketch_weighted(self, sketch: SketchHooks, roots: jax.Array | None) -> jax.Array:
+        if roots is None:
+            return self.sketched(sketch)
+        scaled, roots = self._scaled(), self._mask(roots)
+        scaled = scaled.with_values(scale_rows(scaled.values, pick(roots, scaled.rows)))
+        ones = sketch.apply_dense(roots[:, None], None)[:, 0]
+        return self._less_offset(scaled.sketched(sketch), ones)
 
     def group_sums(self, weights: jax.Array, groups: jax.Array, count: int) -> jax.Array:
         scaled, weights = self._scaled(), self._mask(weights)
-        sums = jnp.zeros((count, len(self.gain)), self.dtype)
+        sums = jnp.zeros((count, len(self.shift)), self.dtype)
         sums = sums.at[groups[scaled.rows], scaled.columns].add(
             scaled.values * weights[scaled.rows]
         )
-        return self._centre(sums, jax.ops.segment_sum(weights, groups, count))
+        return self._less_offset(sums, jax.ops.segment_sum(weights, groups, count))

@@ -23,13 +23,14 @@ def typical_indices(count: int, weights: jax.Array | None, size: int = 9) -> jax
     return jnp.minimum((ends <= drawn[:, None]).sum(1, dtype=jnp.int32), count - 1)
 
 
+def middle_of(x: jax.Array, y: jax.Array, z: jax.Array) -> jax.Array:
+    """The median of three."""
+    return jnp.clip(z, jnp.minimum(x, y), jnp.maximum(x, y))
+
+
 def ninther(values: jax.Array) -> jax.Array:
     """Tukey's median of three medians of three, along a first axis of nine. It needs no sort."""
-
-    def middle(x: jax.Array, y: jax.Array, z: jax.Array) -> jax.Array:
-        return jnp.clip(z, jnp.minimum(x, y), jnp.maximum(x, y))
-
-    return middle(*middle(values[:3], values[3:6], values[6:]))
+    return middle_of(*middle_of(values[:3], values[3:6], values[6:]))
 
 
 def dominated(sizes: jax.Array) -> jax.Array:

@@ -21,8 +21,8 @@ from sketchjax.arguments.options import as_flag, as_max_steps, as_number, earlie
 from sketchjax.arguments.padding import can_pad
 from sketchjax.arguments.probing import as_given
 from sketchjax.core.boundary import public
-from sketchjax.core.precision import host_precision
 from sketchjax.core.sharding import with_automatic_axes
+from sketchjax.core.transfer import host_precision
 from sketchjax.losses import L2, Huber, Loss
 from sketchjax.operators.dense import Dense
 from sketchjax.regression import one_pass
@@ -31,14 +31,15 @@ from sketchjax.regression.arguments import (
     can_try_again,
     deciding_arrays,
     describe_bad_values,
-    make_task,
+    make_problem,
+    ridge_of,
     start_from,
 )
 from sketchjax.regression.exact import fit_exactly
-from sketchjax.regression.fit import Fit
+from sketchjax.regression.fit import Estimate, Fit, Start
+from sketchjax.regression.problem import RegressionProblem
 from sketchjax.regression.search import Options
 from sketchjax.regression.sketch_choice import choose_sketch
-from sketchjax.regression.task import Estimate, Start, Task
 from sketchjax.sketches import Sketch
 from sketchjax.status import Status, report
 
@@ -118,31 +119,33 @@ def regress(
     with host_precision(*deciding) as to_caller:
         dtype = compute_dtype(*deciding)
         make = functools.partial(
-            make_task, A, b, loss, weights, intercept, ridge, scale, dtype, throw=throw
+            make_problem, A, b, loss, weights, intercept, ridge, scale, dtype, throw=throw
         )
         # A sketch is one of the caller's own rows, so only a fit without one may be padded.
         unsketched = refine and sketch is None and sketch_size is None and solver is None
-        task = make(pad=unsketched)
-        chosen, sample_size = choose_sketch(key, task, sketch, sketch_size, solver, refine)
+        problem = make(pad=unsketched)
+        chosen, sample_size = choose_sketch(key, problem, sketch, sketch_size, solver, refine)
         if not unsketched and chosen is None and sample_size is None and can_pad(A, b):
-            task = make(pad=True)
+            problem = make(pad=True)
         options = Options(
             chosen,
-            None if init is None else _as_start(init, task),
+            None if init is None else _as_start(init, problem),
             as_number(tol, "tol", dtype, throw),
             as_max_steps(max_steps),
             solver,
             # An eager call compiles the rotation only if it turns out to be needed.
-            rotate="later" if can_try_again(task) else "if small",
+            rotate="later" if can_try_again(problem) else "if small",
         )
-        estimate = _solve(key, task, options, refine, sample_size)
+        estimate = _solve(key, problem, options, refine, sample_size)
         if options.rotate == "later" and _has_uneven_rows(estimate):
-            task = task.replace(matrix=Dense(task.matrix.todense()))
-            estimate = _solve(key, task, options.replace(rotate="now"), refine, sample_size)
-        report(estimate.status, "regress", throw=throw, explain=lambda: describe_bad_values(task))
-        ridge = np.zeros((), dtype) if task.ridge is None else task.ridge
-        loss = as_given(task.loss)
-        fitted = (loss, ridge, task.intercept, weights is not None, task.b.ndim - 1, names)
+            problem = problem.replace(matrix=Dense(problem.matrix.todense()))
+            estimate = _solve(key, problem, options.replace(rotate="now"), refine, sample_size)
+        report(
+            estimate.status, "regress", throw=throw, explain=lambda: describe_bad_values(problem)
+        )
+        ridge = ridge_of(problem)
+        loss = as_given(problem.loss)
+        fitted = (loss, ridge, problem.intercept, weights is not None, problem.b.ndim - 1, names)
         refined = refine or (chosen is None and sample_size is None)
         fields: tuple[Any, ...] = (*estimate, *fitted, refined)
         return to_caller(Fit(*fields))
@@ -162,28 +165,36 @@ def _has_uneven_rows(estimate: Estimate) -> bool:
     return bool((np.asarray(estimate.status) == int(Status.UNEVEN_ROWS)).any())
 
 
-def _as_start(init: Fit, task: Task) -> Start:
+def _as_start(init: Fit, problem: RegressionProblem) -> Start:
     earlier_result(init, Fit, "regress")
-    shape = (task.matrix.shape[1], *task.b.shape[1:])
+    shape = (problem.matrix.shape[1], *problem.b.shape[1:])
     if init.coef.shape != shape:
         raise ValueError(
             f"init has coefficients of shape {init.coef.shape}, but this fit needs {shape}"
         )
-    return start_from(init, task.b.dtype)
+    return start_from(init, problem.b.dtype)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def _solve(
-    key: jax.Array, task: Task, options: Options, refine: bool, sample_size: int | None
+    key: jax.Array,
+    problem: RegressionProblem,
+    options: Options,
+    refine: bool,
+    sample_size: int | None,
 ) -> Estimate:
     solve = functools.partial(_solve_targets, refine=refine, sample_size=sample_size)
-    return with_automatic_axes(solve, key, task, options)
+    return with_automatic_axes(solve, key, problem, options)
 
 
 def _solve_targets(
-    key: jax.Array, task: Task, options: Options, refine: bool, sample_size: int | None
+    key: jax.Array,
+    problem: RegressionProblem,
+    options: Options,
+    refine: bool,
+    sample_size: int | None,
 ) -> Estimate:
-    def one_target(single: Task, start: Start | None) -> Estimate:
+    def one_target(single: RegressionProblem, start: Start | None) -> Estimate:
         sketch = options.sketch
         if sample_size is not None:
             sketch = one_pass.importance_sample(key, sample_size, single)
@@ -191,4 +202,4 @@ def _solve_targets(
             return fit_exactly(key, single, options.replace(sketch=sketch, start=start))
         return one_pass.fit_sketch(key, single, sketch, options.replace(sketch=None, start=start))
 
-    return task.for_each_target(one_target, options.start)
+    return problem.for_each_target(one_target, options.start)

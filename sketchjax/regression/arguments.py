@@ -1,4 +1,4 @@
-"""Checks the arguments of a regression and turns them into a `Task`."""
+"""Checks the arguments of a regression and turns them into a `RegressionProblem`."""
 
 import inspect
 import math
@@ -16,13 +16,12 @@ from sketchjax.arguments.padding import can_pad, padded, padded_matrix
 from sketchjax.core.internals import is_eager, is_traced
 from sketchjax.core.transfer import for_jit
 from sketchjax.losses import Loss
-from sketchjax.operators.adopted import from_host
 from sketchjax.operators.conversion import densified, is_sparse
 from sketchjax.operators.dense import Dense
-from sketchjax.regression.fit import Fit
+from sketchjax.penalties import Ridge
+from sketchjax.regression.fit import Fit, Start
 from sketchjax.regression.loss_forms import checked_loss
-from sketchjax.regression.search import Start
-from sketchjax.regression.task import Task
+from sketchjax.regression.problem import RegressionProblem
 
 #: Solvers factor a square matrix as wide as the smaller side of A.
 MAX_FACTOR_WIDTH = 16_384
@@ -55,7 +54,7 @@ def _extremes(values: jax.Array) -> jax.Array:
     return jnp.stack([values.min(), values.max()])
 
 
-def make_task(
+def make_problem(
     A: Any,
     b: Any,
     loss: Any,
@@ -67,10 +66,10 @@ def make_task(
     *,
     throw: bool = False,
     pad: bool = False,
-) -> Task:
-    """The task for all targets: b and `weights` may have a second axis.
+) -> RegressionProblem:
+    """The problem for all targets: b and `weights` may have a second axis.
 
-    With `pad`, a small eager task gets rows of weight 0, so that many lengths share a program.
+    With `pad`, a small eager problem gets rows of weight 0, so that many lengths share a program.
     """
     intercept = as_flag(intercept, "intercept")
     weights = None if weights is None else numeric(weights, "weights")
@@ -78,17 +77,17 @@ def make_task(
     loss = checked_loss(loss, dtype)
     ridge = as_number(ridge, "ridge", dtype, throw)
     # Under jit a ridge of 0 stays a value. As a constant, it drops out of the program.
-    ridge = None if not is_traced(ridge) and ridge == 0 else ridge
+    penalty = None if not is_traced(ridge) and ridge == 0 else Ridge(ridge)
     scale = as_scale(scale, loss, dtype, throw)
 
     matrix = _padded_matrix(A, loss, dtype) if pad and can_pad(A, b, weights) else None
     if matrix is None:
-        matrix = from_host(A, dtype) if isinstance(A, np.ndarray) else as_matrix(A, dtype=dtype)
+        matrix = as_matrix(A, dtype=dtype, in_blocks=True)
         b, weights = (None if v is None else for_jit(densified(v), dtype) for v in (b, weights))
     else:
         weights = np.ones(A.shape[0], dtype) if weights is None else weights
         b, weights = (padded(values, matrix.shape[:1], dtype) for values in (b, weights))
-    return Task(matrix, b, weights, loss, ridge, scale, intercept)
+    return RegressionProblem(loss, scale, matrix, b, weights, penalty, intercept)
 
 
 def _check_shapes(A: Any, b: Any, weights: Any, intercept: bool) -> None:
@@ -122,10 +121,15 @@ def _padded_matrix(A: Any, loss: Loss, dtype: np.dtype) -> Matrix | None:
     return None if rows is None else Dense(rows)
 
 
-def can_try_again(task: Task) -> bool:
+def can_try_again(problem: RegressionProblem) -> bool:
     """Whether the call can look at its result, and then work on a dense copy of A."""
-    fits = math.prod(task.matrix.shape) <= max(task.matrix.values.size, MAX_WIDE_SPARSE_ENTRIES)
+    fits = math.prod(problem.matrix.shape) <= max(problem.matrix.stored, MAX_WIDE_SPARSE_ENTRIES)
     return fits and is_eager()
+
+
+def ridge_of(problem: RegressionProblem) -> Any:
+    """The ridge as a `Fit` records it."""
+    return np.zeros((), problem.b.dtype) if problem.penalty is None else problem.penalty.strength
 
 
 def start_from(fit: Fit, dtype: np.dtype) -> Start:
@@ -145,12 +149,12 @@ def as_solver(solver: Any) -> optax.GradientTransformation | None:
     return optax.GradientTransformation(init, update)
 
 
-def describe_bad_values(task: Task) -> str | None:
-    """Names the first bad value in the data of a task that is not traced."""
-    b = np.asarray(task.b).reshape(len(task.b), -1)
+def describe_bad_values(problem: RegressionProblem) -> str | None:
+    """Names the first bad value in the data of a problem that is not traced."""
+    b = np.asarray(problem.b).reshape(len(problem.b), -1)
     counted = np.ones_like(b, bool)
-    if task.weights is not None:
-        weights = np.asarray(task.weights).reshape(len(b), -1)
+    if problem.weights is not None:
+        weights = np.asarray(problem.weights).reshape(len(b), -1)
         if len(bad := np.argwhere(~((weights >= 0) & (weights < np.inf)))):
             found = f"row {bad[0, 0]} has {weights[*bad[0]]}"
             return f"weights must be finite and not negative, but {found}"
@@ -158,11 +162,11 @@ def describe_bad_values(task: Task) -> str | None:
     advice = "remove such rows or give them weight 0"
     if len(bad := np.argwhere(counted & ~np.isfinite(b))):
         return f"b holds NaN or infinity, first in row {bad[0, 0]}; {advice}"
-    if len(bad := np.argwhere(counted.any(1) & ~np.asarray(_finite_rows(task)))):
+    if len(bad := np.argwhere(counted.any(1) & ~np.asarray(_finite_rows(problem)))):
         return f"A holds NaN or infinity, first in row {bad[0, 0]}; {advice}"
     return None
 
 
 @jax.jit
-def _finite_rows(task: Task) -> jax.Array:
-    return task.replace(weights=None).design().finite_rows()
+def _finite_rows(problem: RegressionProblem) -> jax.Array:
+    return problem.replace(weights=None).design.finite_rows()

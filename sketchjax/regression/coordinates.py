@@ -8,7 +8,10 @@ from jax import lax
 
 from sketchjax.core.products import dot, row_sums, transposed_dot
 from sketchjax.core.tracing import when
-from sketchjax.linalg.whitening import RANK_ROUNDINGS, Whitening, inverse_root
+from sketchjax.linalg.rank import RANK_ROUNDINGS
+from sketchjax.linalg.whitening import Whitening, inverse_root
+from sketchjax.losses import traits_of
+from sketchjax.regression.problem import RegressionProblem
 
 
 class Coordinates(NamedTuple):
@@ -33,7 +36,20 @@ class Coordinates(NamedTuple):
         return x - dot(self.null, dot(self.metric * x, self.metric[:, None] * self.null))
 
 
-def coordinates(white: Whitening, root_stiffness: jax.Array | None) -> Coordinates:
+def coordinates_for(problem: RegressionProblem, white: Whitening, scale: jax.Array) -> Coordinates:
+    """The coordinates that suit residuals of about this `scale`."""
+    if problem.penalty is None:
+        return _coordinates(white, None)
+    traits, root = traits_of(problem.loss), jnp.sqrt(problem.penalty.strength / problem.total)
+    if traits.check is not None:
+        root *= jnp.sqrt(scale / traits.check.height).astype(root.dtype)
+    elif traits.power is not None:
+        # A high power of the scale would overflow. Reweighting makes up for what is left out.
+        root *= scale ** jnp.maximum(1 - traits.power / 2, 0)
+    return _coordinates(white, root * white.gain)
+
+
+def _coordinates(white: Whitening, root_stiffness: jax.Array | None) -> Coordinates:
     """`root_stiffness` is the (d,) square root of the ridge's Hessian in the whitened columns."""
     width, dtype = len(white.gain), white.basis.dtype
     slopes = (jnp.arange(len(white.basis)) < width).astype(dtype)

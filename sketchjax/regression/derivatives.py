@@ -8,14 +8,16 @@ from jax import lax
 
 from sketchjax.core.implicit import attach_derivative, known_value
 from sketchjax.core.products import dot
-from sketchjax.core.tracing import pytree, when
+from sketchjax.core.tracing import filled, pytree, when
+from sketchjax.linalg.rank import positive_or
+from sketchjax.linalg.scale import S_LOSS, ScaleRule
 from sketchjax.linalg.whitening import in_basis, inverse_root, precise_gram
 from sketchjax.losses import traits_of
+from sketchjax.regression.fit import Estimate
 from sketchjax.regression.loss_forms import is_linear_program
-from sketchjax.regression.problem import Problem, positive_or
-from sketchjax.regression.scale import S_LOSS, ScaleRule
-from sketchjax.regression.search import Found, scale_rule
-from sketchjax.regression.task import Estimate, Task, filled, objective, pose, usable_rows
+from sketchjax.regression.problem import RegressionProblem
+from sketchjax.regression.scale_choice import estimated_scale
+from sketchjax.regression.search import Found
 from sketchjax.status import Status
 
 # A ridge of this many roundings of the data's own stiffness leaves a derivative three digits.
@@ -26,7 +28,7 @@ _FIRM = 1e3
 class _Optimum:
     """The differentiable problem around a solution. `residual` is its value there, if known."""
 
-    problem: Problem
+    problem: RegressionProblem
     basis: jax.Array
     residual: jax.Array | None
 
@@ -55,25 +57,35 @@ class _Optimum:
         return solve
 
 
-def differentiable(task: Task, found: Found) -> Estimate:
-    """The estimate for `found`, with its derivatives in every value of `task`."""
-    status = found.status
-    usable = status < int(Status.NONFINITE)
-    task, found = task.harmless(usable), _harmless(usable, found)
-    frame = found.coordinates
-    design = task.design().replace(shift=found.shift, gain=frame.gain, live=usable_rows(task))
-    problem = pose(task, design.precentred())
-    held, drifting = _null_directions(problem, found)
-    optimum = _Optimum(problem, frame.basis + held, found.residual)
+def differentiable(problem: RegressionProblem, found: Found) -> Estimate:
+    """The estimate for `found`, with its derivatives in every value of `problem`."""
+    design = problem.design.replace(shift=found.shift, gain=found.coordinates.gain)
+    scale = problem.reported_scale(found.scale, found.exact)
+    values: tuple[Any, ...] = *design.to_coefficients(found.x), scale, found.objective
+    # The rest of this file is traced only if a derivative is taken.
+    values = known_value(_moving_estimate, values, (problem, found))
+    return Estimate(*values, found.rank, found.steps, found.status).flagged(found.status)
 
-    scale = found.scale if task.scale is None else task.scale
-    if (check := traits_of(task.loss).check) is not None and check.width is not None:
+
+def _moving_estimate(at: tuple[RegressionProblem, Found]) -> tuple[jax.Array, ...]:
+    """The coefficients, the intercept, the scale and the objective, as functions of the problem."""
+    problem, found = at
+    usable = found.status < int(Status.NONFINITE)
+    problem, found = problem.harmless(usable), _harmless(usable, found)
+    frame = found.coordinates
+    design = problem.design.replace(shift=found.shift, gain=frame.gain, live=problem.usable_rows())
+    posed = problem.standardised(design.precentred())
+    held, drifting = _null_directions(posed, found)
+    optimum = _Optimum(posed, frame.basis + held, found.residual)
+
+    scale = found.scale if problem.scale is None else problem.scale
+    if (check := traits_of(problem.loss).check) is not None and check.width is not None:
         scale = check.width
-    rule = scale_rule(task, problem, found.rank, frame.freedom)
-    if is_linear_program(task.loss):
-        parameters = (optimum, scale, found.dual, _constraint_weights(problem, found))
+    rule = estimated_scale(posed, found.rank, frame.freedom)
+    if is_linear_program(problem.loss):
+        parameters = (optimum, scale, found.dual, _constraint_weights(posed, found))
         x = attach_derivative(_vertex_equations, _vertex_solve, found.x, parameters)
-    elif task.estimates_scale and task.loss.convex:
+    elif problem.estimates_scale and problem.loss.convex:
         x, scale = _with_scale(optimum, rule, found.x, found)
     else:
         if found.s_estimate is not None:
@@ -82,15 +94,13 @@ def differentiable(task: Task, found: Found) -> Estimate:
         x = attach_derivative(_stationarity, _newton_solve, found.x, (optimum, scale))
 
     # The zero comes from x because vmap needs a value to be batched wherever its tangent is.
-    x += known_value(_null_drift, 0 * found.x, (problem, drifting, found))
-    cost = known_value(_objective, found.objective, (task, optimum, x, scale))
-    scale = jnp.ones_like(scale) if task.loss.scale_free else jnp.where(found.exact, 0, scale)
-    estimate = Estimate(*design.to_coefficients(x), scale, cost, found.rank, found.steps, status)
-    return estimate.flagged(status)
+    x += known_value(_null_drift, 0 * found.x, (posed, drifting, found))
+    cost = known_value(_objective, found.objective, (problem, optimum, x, scale))
+    return *design.to_coefficients(x), problem.reported_scale(scale, found.exact), cost
 
 
 def _harmless(usable: jax.Array, found: Found) -> Found:
-    """As `Task.harmless`."""
+    """As `RegressionProblem.harmless`."""
     # These depend on A and the weights alone, so that targets can share them.
     shift, gain = (jnp.where(jnp.isfinite(v), v, 0) for v in (found.shift, found.coordinates.gain))
     scale, spread = filled(usable, (found.scale, found.spread), 1)
@@ -99,7 +109,7 @@ def _harmless(usable: jax.Array, found: Found) -> Found:
     return found._replace(shift=shift, coordinates=frame, scale=scale, spread=spread)
 
 
-def _null_directions(problem: Problem, found: Found) -> tuple[jax.Array, jax.Array]:
+def _null_directions(problem: RegressionProblem, found: Found) -> tuple[jax.Array, jax.Array]:
     """The null directions that a ridge holds firmly enough to join the Hessian, and the others."""
     null = found.coordinates.null
     if problem.penalty is None or found.dual is not None:
@@ -108,7 +118,7 @@ def _null_directions(problem: Problem, found: Found) -> tuple[jax.Array, jax.Arr
     return null * firm, null * ~firm
 
 
-def _null_drift(at: tuple[Problem, jax.Array, Found]) -> jax.Array:
+def _null_drift(at: tuple[RegressionProblem, jax.Array, Found]) -> jax.Array:
     """To first order, the move along the null directions that are not in the Hessian."""
     problem, (null, found) = at[0], lax.stop_gradient(at[1:])
     design, fixed, eps = problem.design, lax.stop_gradient(problem), problem.eps
@@ -142,10 +152,10 @@ def _null_drift(at: tuple[Problem, jax.Array, Found]) -> jax.Array:
     return dot(null, dot(push, null))
 
 
-def _objective(at: tuple[Task, _Optimum, jax.Array, jax.Array]) -> jax.Array:
-    task, optimum, x, scale = at
+def _objective(at: tuple[RegressionProblem, _Optimum, jax.Array, jax.Array]) -> jax.Array:
+    problem, optimum, x, scale = at
     coef = optimum.problem.design.to_coefficients(x)[0]
-    return objective(task, optimum.residual_at(x), coef, scale)
+    return problem.objective(optimum.residual_at(x), coef, scale)
 
 
 def _stationarity(x: jax.Array, parameters: tuple[_Optimum, jax.Array]) -> jax.Array:
@@ -175,7 +185,7 @@ def _with_scale(optimum: _Optimum, rule: ScaleRule, x: jax.Array, found: Found) 
 
 def _scale_equation(root: Any, parameters: Any) -> jax.Array:
     (x, scale), (optimum, rule, held) = root, parameters
-    free = rule.equation(optimum.problem, optimum.residual_at(x), scale)
+    free = rule.equation(optimum.residual_at(x), optimum.problem.weights, scale)
     return jnp.where(held, scale / lax.stop_gradient(scale), free)
 
 
@@ -206,7 +216,7 @@ def _slack(optimum: _Optimum, scale: jax.Array) -> jax.Array:
     return lax.stop_gradient(jnp.where(size > 0, problem.eps**0.5 / jnp.maximum(size, 1), 0))
 
 
-def _constraint_weights(problem: Problem, found: Found) -> jax.Array:
+def _constraint_weights(problem: RegressionProblem, found: Found) -> jax.Array:
     """The active rows hold the fit. Where it is not unique, the others hold it faintly."""
     assert found.active is not None and found.unique is not None
     ridged = found.coordinates.held

@@ -1,8 +1,9 @@
 """The result of a regression."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from sketchjax.arguments.data import (
@@ -16,10 +17,37 @@ from sketchjax.arguments.data import (
 from sketchjax.arguments.padding import row_by_row
 from sketchjax.core.boundary import public
 from sketchjax.core.internals import is_traced
-from sketchjax.core.precision import host_precision
 from sketchjax.core.tracing import pytree, static
+from sketchjax.core.transfer import host_precision
 from sketchjax.losses import Loss
-from sketchjax.status import HasStatus
+from sketchjax.status import HasStatus, Status, nan_if_failed
+
+
+class Start(NamedTuple):
+    """An earlier fit."""
+
+    coef: jax.Array
+    intercept: jax.Array
+    scale: jax.Array
+
+
+class Estimate(NamedTuple):
+    """The answer to a `RegressionProblem`."""
+
+    coef: jax.Array
+    intercept: jax.Array
+    scale: jax.Array
+    objective: jax.Array
+    rank: jax.Array
+    steps: jax.Array
+    status: jax.Array
+
+    def flagged(self, status: jax.Array) -> "Estimate":
+        """With the worse of the two statuses, and NaN results if that one is a failure."""
+        status = jnp.where(status >= int(Status.NONFINITE), status, self.status)
+        usable = status < int(Status.NONFINITE)
+        coef, intercept, scale, objective = nan_if_failed(status, self[:4])
+        return Estimate(coef, intercept, scale, objective, self.rank * usable, self.steps, status)
 
 
 @pytree

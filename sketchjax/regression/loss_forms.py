@@ -92,6 +92,9 @@ class RoundedCheck(Loss):
     def __init__(self, tau: Any) -> None:
         self.tau = tau
 
+    def traits(self) -> Traits:
+        return Traits(linear=True)
+
     def __call__(self, r: ArrayLike) -> jax.Array:
         return _UNIT_HUBER(r) / 2 + (self.tau - 0.5) * r
 

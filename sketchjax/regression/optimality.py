@@ -6,10 +6,11 @@ import numpy as np
 
 from sketchjax.core.products import dot, row_sums
 from sketchjax.core.tracing import when
-from sketchjax.linalg.whitening import Whitening, blur_of, data_rounding
+from sketchjax.linalg.rank import blur_of, data_rounding, positive_or
+from sketchjax.linalg.whitening import Whitening
 from sketchjax.operators.design import Design
 from sketchjax.operators.typical import typical_indices
-from sketchjax.regression.problem import Problem, positive_or
+from sketchjax.regression.problem import RegressionProblem
 
 #: The step after the last pass is trusted to shrink the gradient by at most this factor.
 LAST_STEP_GAIN = 1e3
@@ -33,7 +34,7 @@ def gross_error(eps: float) -> float:
 
 
 def imbalance_of(
-    problem: Problem,
+    problem: RegressionProblem,
     gradient: jax.Array,
     x: jax.Array,
     residual: jax.Array,

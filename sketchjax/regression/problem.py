@@ -1,91 +1,47 @@
-"""One regression in standardised columns, as the solvers see it."""
+"""One regression: as the caller states it, in standardised columns, or on a few of its rows."""
 
-import dataclasses
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sketchjax.core.products import dot, row_sums
-from sketchjax.core.tracing import pytree
-from sketchjax.linalg.whitening import in_basis, raw_design
-from sketchjax.losses import Loss, traits_of
+from sketchjax.core.batching import over_targets
+from sketchjax.core.tracing import filled, pytree, static
+from sketchjax.linalg.whitening import in_basis
+from sketchjax.losses import Loss, Quantile, traits_of
 from sketchjax.operators.dense import Dense
 from sketchjax.operators.dense_design import formed
 from sketchjax.operators.design import Design
-from sketchjax.operators.typical import ninther, typical_indices
-
-# The intercept and the smallest target enter a residual through one rounding, not several.
-_ONE_ROUNDING = 0.25
-# A row is huge if its target is this many times the typical one.
-_HUGE = 64
-# What a product and a sum leave of a target that they should match.
-_OWN_ROUNDINGS = 4
-
-
-class Rounding(NamedTuple):
-    """From a few typical rows, since a huge row's rounding does not reach the others."""
-
-    sizes: jax.Array  # (9, k): what each |x| adds to the terms of those rows
-    unit: jax.Array  # the least |b| that is not zero, or 1
-
-    @classmethod
-    def of(cls, design: Design, b: jax.Array, weights: jax.Array | None) -> "Rounding":
-        design, b, weights = lax.stop_gradient((design, b, weights))
-        info, rows = jnp.finfo(b.dtype), typical_indices(len(b), weights)
-        counted = (b != 0) if weights is None else (b != 0) & (weights > 0)
-        targets = jnp.where(counted, jnp.abs(b), 1)
-        least = jnp.where(counted, targets, jnp.inf).min()
-        usual = jnp.exp(row_sums(jnp.log(targets)) / row_sums(counted.astype(b.dtype)))
-        # Nine rows are too few to find the middle of sizes that span many decades.
-        shrink = jnp.where(jnp.abs(b[rows]) > _HUGE * usual, _HUGE * usual / jnp.abs(b[rows]), 1)
-        sizes = 2 * jnp.abs(design.take(rows)) * shrink[:, None]
-        sizes = sizes.at[:, -1].set(_ONE_ROUNDING) if design.intercept else sizes
-        sizes += 0 if design.cancelled is None else _ONE_ROUNDING * design.cancelled
-        return cls(sizes, jnp.where(least < jnp.inf, jnp.maximum(least, info.tiny / info.eps), 1))
-
-    def in_basis(self, basis: jax.Array) -> "Rounding":
-        """For the columns of Z @ `basis`."""
-        return self._replace(sizes=dot(self.sizes, jnp.abs(basis)))
-
-    def level(self, x: jax.Array) -> jax.Array:
-        """A typical row's residual from rounding at x. A scale this small means an exact fit."""
-        terms = jnp.maximum(ninther(dot(self.sizes, jnp.abs(x))), _ONE_ROUNDING * self.unit)
-        return jnp.finfo(x.dtype).eps * terms
-
-    def flushed(self, residual: jax.Array, b: jax.Array, x: jax.Array) -> jax.Array:
-        """`residual`, less the rounding errors of huge rows, which would swamp the other rows."""
-        own = jnp.finfo(b.dtype).eps * jnp.abs(b)
-        noise = (own > _HUGE * self.level(x)) & (jnp.abs(residual) <= _OWN_ROUNDINGS * own)
-        return residual - lax.stop_gradient(jnp.where(noise, residual, 0))
+from sketchjax.penalties import Ridge
+from sketchjax.problem import Problem
+from sketchjax.regression.loss_forms import RoundedKinks, RoundedPower, kink_width
+from sketchjax.regression.rounding import Rounding
+from sketchjax.status import Status, status_of, weight_failures
 
 
 @pytree
-class Problem:
-    """Minimise s^degree · mean(M(r/s)) + ½·Σ penalty·x², with r = b − Z @ x.
+class RegressionProblem(Problem):
+    """Minimise Σ weights·sᵖ·M(r/s) + penalty(coef), where r = b − A @ coef − intercept.
 
-    Solvers work with v = r/s, so no unit of b can overflow. `weights` of None mean ones, `total`
-    is their sum, and b is finite on rows of weight zero.
+    p is the loss's `degree`, which is 2 if it has a scale. Solvers work with v = r/s, so that no
+    unit of b can overflow, and with means over the rows.
     """
 
-    design: Design
-    b: jax.Array
-    weights: jax.Array | None
-    total: jax.Array
-    loss: Loss
-    penalty: jax.Array | None
-    degree: jax.Array | None  # None means 2
-    rounding: Rounding
+    matrix: Any  # a LinearOperator, n×d
+    b: jax.Array  # (n,), or (n, t) before `for_each_target`
+    weights: jax.Array | None  # None means ones
+    penalty: Ridge | None
+    intercept: bool = static()
+    #: These two are known once it is `standardised`. A part of the rows may keep the whole's total.
+    known_rounding: Rounding | None = None
+    known_total: jax.Array | None = None
 
-    def replace(self, **changes: Any) -> Self:
-        return dataclasses.replace(self, **changes)
-
-    def on_rows(self, rows: Dense, b: jax.Array, weights: jax.Array | None) -> Self:
-        """The same loss and penalty on other rows, which are standardised already."""
-        total = jnp.asarray(len(b), b.dtype) if weights is None else weights.sum()
-        design = formed(raw_design(rows, None, False))
-        return self.replace(design=design, b=b, weights=weights, total=total)
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The rows, and the unknowns."""
+        return self.matrix.shape[0], self.matrix.shape[1] + self.intercept
 
     @property
     def eps(self) -> float:
@@ -95,6 +51,126 @@ class Problem:
     def quadratic(self) -> bool:
         return traits_of(self.loss).quadratic
 
+    @property
+    def degree(self) -> Any:
+        return traits_of(self.loss).degree
+
+    @property
+    def has_isotropic_penalty(self) -> bool:
+        return self.penalty is None or self.penalty.isotropic
+
+    @property
+    def design(self) -> Design:
+        """The matrix with its column of ones, and without the rows of weight zero."""
+        if self.known_rounding is not None:
+            return self.matrix
+        live = None if self.weights is None else self.weights > 0
+        return self.matrix.design(live, self.intercept)
+
+    @property
+    def rounding(self) -> Rounding:
+        assert self.known_rounding is not None
+        return self.known_rounding
+
+    @property
+    def total(self) -> jax.Array:
+        """The sum of the weights."""
+        if self.known_total is not None:
+            return self.known_total
+        count = jnp.asarray(len(self.b), self.b.dtype)
+        return count if self.weights is None else self.weights.sum()
+
+    @property
+    def observations(self) -> jax.Array:
+        """How many the weights stand for. Weights of mean under 1 are only relative."""
+        if self.weights is None:
+            return self.total
+        return jnp.maximum(self.total, (self.weights > 0).sum(dtype=self.b.dtype))
+
+    # Checks.
+
+    def in_range(self) -> jax.Array:
+        valid, power = super().in_range(), traits_of(self.loss).power
+        valid = valid if power is None else valid & (power >= 1)
+        return valid if self.penalty is None else valid & self.penalty.in_range()
+
+    def input_status(self, *, scan_matrix: bool) -> jax.Array:
+        """What is wrong with the values, or `CONVERGED` if nothing is."""
+        finite = jnp.isfinite(self.b)
+        if scan_matrix:
+            finite &= self.design.finite_rows()
+        failures = [(~self.in_range(), Status.BAD_PARAMETER)]
+        if self.weights is not None:
+            finite |= self.weights == 0
+            failures += weight_failures(self.weights)
+        return status_of(*failures, (~jnp.all(finite), Status.NONFINITE))
+
+    def usable_rows(self) -> jax.Array:
+        """The rows that count, and the finite ones of weight zero, whose weights have slopes."""
+        if self.weights is None:
+            return jnp.ones((), bool)
+        moderate = jnp.abs(self.b) < jnp.finfo(self.b.dtype).max ** 0.5
+        return (self.weights > 0) | (lax.stop_gradient(self).design.finite_rows() & moderate)
+
+    # Problems made from this one.
+
+    def for_each_target(self, solve: Callable[[Self, Any], Any], extra: Any) -> Any:
+        """`solve(problem, extra)` for one column of b at a time, joined along a last axis."""
+        if self.b.ndim == 1:
+            return solve(self, extra)
+        own = self.weights if self.weights is not None and self.weights.ndim == 2 else None
+
+        def one(column: Any) -> Any:
+            b, weights, extra = column
+            return solve(self.replace(b=b, weights=self.weights if own is None else weights), extra)
+
+        return over_targets(one, (self.b, own, extra), self.shape)
+
+    def harmless(self, usable: jax.Array) -> Self:
+        """Finite stand-ins if it failed, whose NaNs would otherwise enter shared gradients."""
+        parts = {name: getattr(self, name) for name in ("weights", "loss", "penalty", "scale")}
+        return self.replace(b=filled(usable, self.b, 0), **filled(usable, parts, 0.5))
+
+    def standardised(self, design: Design) -> Self:
+        """The same problem in the columns of `design`, and with the loss as solvers take it."""
+        b = self.b if design.live is None else jnp.where(design.live, self.b, 0)
+        loss, height = _solver_form(self.loss, b.dtype)
+        penalty = self.penalty and self.penalty.in_columns(design.gain, design.intercept)
+        return self.replace(
+            loss=loss,
+            matrix=design,
+            b=b,
+            penalty=penalty and penalty.times(1 / height),
+            intercept=False,
+            known_rounding=Rounding.of(design, b, self.weights),
+            known_total=self.total,
+        )
+
+    def on_rows(self, rows: jax.Array, b: jax.Array, weights: jax.Array | None) -> Self:
+        """The same loss and penalty on other rows of a standardised problem."""
+        design = formed(Dense(rows).design())
+        other = self.replace(matrix=design, b=b, weights=weights, known_total=None)
+        return other.replace(known_total=other.total)
+
+    # The objective.
+
+    def objective(self, residual: jax.Array, coef: jax.Array, scale: jax.Array) -> jax.Array:
+        """The cost that `regress` documents."""
+        cost = self.weigh(self.loss(residual if self.loss.scale_free else residual / scale)).sum()
+        cost = cost if self.loss.scale_free else cost * scale * scale
+        return cost if self.penalty is None else cost + self.penalty(coef)
+
+    def loss_slopes(
+        self, residual: jax.Array, scale: jax.Array, dual: jax.Array | None
+    ) -> jax.Array:
+        """The objective's slope in each residual. On a kink, the `dual` values say what it is."""
+        loss, weights = self.loss, self.weigh(jnp.ones_like(residual))
+        if (check := traits_of(loss).check) is not None and dual is not None:
+            return weights * jnp.where(weights > 0, check.height * dual, loss.psi(residual))
+        if loss.scale_free:
+            return weights * loss.psi(residual)
+        return weights * scale * loss.psi(residual / jnp.where(scale > 0, scale, 1))
+
     def weigh(self, values: jax.Array) -> jax.Array:
         return values if self.weights is None else self.weights * values
 
@@ -102,15 +178,20 @@ class Problem:
         """The weighted mean of one value per row."""
         return self.weigh(values * (1 / self.total)).sum()
 
+    # What solvers ask of a standardised problem, whose matrix is Z and whose unknowns are x.
+
     def residual(self, x: jax.Array) -> jax.Array:
         """b − Z @ x. A huge row that x fits as well as rounding lets it has none."""
         return self.rounding.flushed(self.b - self.design.times(x), self.b, x)
 
     def stiffness(self, scale: jax.Array) -> jax.Array | None:
         """The penalty's Hessian beside that of mean(M(v))."""
-        if self.penalty is None or self.degree is None:
-            return self.penalty
-        return self.penalty * jnp.minimum(scale ** (2 - self.degree), jnp.finfo(scale.dtype).max)
+        if self.penalty is None:
+            return None
+        mean = self.penalty.strength / self.total
+        if self.degree is None:
+            return mean
+        return mean * jnp.minimum(scale ** (2 - self.degree), jnp.finfo(scale.dtype).max)
 
     def downhill_from(self, score: jax.Array, x: jax.Array, scale: jax.Array) -> jax.Array:
         """The downhill gradient in x/s, from `score` = Zᵀ(weights·ψ(v))."""
@@ -133,5 +214,15 @@ class Problem:
         return gram / self.total + (0 if stiffness is None else in_basis(stiffness, basis))
 
 
-def positive_or(value: jax.Array, default: jax.Array | float) -> jax.Array:
-    return jnp.where(value > 0, value, default)
+def _solver_form(loss: Loss, dtype: Any) -> tuple[Loss, Any]:
+    """A loss with the same minimiser, and how many times as high `loss` is."""
+    traits = traits_of(loss)
+    if traits.power is not None:
+        return RoundedPower(traits.power), 1
+    if traits.check is not None:
+        tau, height, width = traits.check
+        # A rounded check loss is its width times that of width 1, at r over the width.
+        return Quantile(jnp.asarray(tau, dtype), None if width is None else 1.0), height
+    if traits.kinked:
+        return RoundedKinks(loss, jnp.asarray(kink_width(dtype), dtype)), 1
+    return loss, 1

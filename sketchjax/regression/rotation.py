@@ -21,7 +21,8 @@ from sketchjax.core.products import dot
 from sketchjax.core.tracing import select, when
 from sketchjax.linalg.whitening import standardise
 from sketchjax.operators.dense import Dense
-from sketchjax.regression.task import Estimate, Start, Task
+from sketchjax.regression.fit import Estimate, Start
+from sketchjax.regression.problem import RegressionProblem
 
 T = TypeVar("T")
 
@@ -38,10 +39,10 @@ class Rotation(NamedTuple):
     unit: jax.Array
     orthogonal: jax.Array
 
-    def of_task(self, task: Task) -> Task:
-        """The same task in the rotated columns."""
-        at = task.matrix.todense(), self.needed, self.unit[:, None] * self.orthogonal
-        return task.replace(matrix=Dense(known_value(_rotated, self.rows, at)))
+    def of_problem(self, problem: RegressionProblem) -> RegressionProblem:
+        """The same problem in the rotated columns."""
+        at = problem.matrix.todense(), self.needed, self.unit[:, None] * self.orthogonal
+        return problem.replace(matrix=Dense(known_value(_rotated, self.rows, at)))
 
     def of_start(self, start: Start | None) -> Start | None:
         if start is None:
@@ -60,18 +61,18 @@ class Rotation(NamedTuple):
         coef = self.in_columns(estimate.coef)
         return estimate._replace(coef=coef, intercept=estimate.intercept - dot(self.shift, coef))
 
-    def lost_in_rounding(self, task: Task, coef: jax.Array) -> jax.Array:
+    def lost_in_rounding(self, problem: RegressionProblem, coef: jax.Array) -> jax.Array:
         """What `in_columns` adds to each residual."""
 
         def difference(_: jax.Array) -> jax.Array:
-            centred = task.matrix.todense() - self.shift
+            centred = problem.matrix.todense() - self.shift
             return dot(self.rows, coef) - dot(centred, self.in_columns(coef))
 
-        return when(self.needed, difference, jnp.zeros_like(task.b))
+        return when(self.needed, difference, jnp.zeros_like(problem.b))
 
 
 class _Attempts(NamedTuple):
-    rotation: Rotation
+    rotation: Rotation  # no step reads it, so the compiler drops the rows unless a caller does
     result: Any
     kept: jax.Array  # the result is that of the last attempt
     uneven: jax.Array  # another is due
@@ -83,29 +84,29 @@ def _rotated(at: Any) -> jax.Array:
     return when(needed, lambda rows: dot(rows, lax.stop_gradient(orthogonal)), rows)
 
 
-def can_rotate(task: Task) -> bool:
+def can_rotate(problem: RegressionProblem) -> bool:
     """A loss that is not convex rejects huge rows instead."""
-    count, width = task.matrix.shape
-    return task.loss.convex and count >= width > 1 and task.has_one_ridge
+    count, width = problem.matrix.shape
+    return problem.loss.convex and count >= width > 1 and problem.has_isotropic_penalty
 
 
 def with_even_rows(
-    task: Task,
+    problem: RegressionProblem,
     attempt: Callable[[Rotation], tuple[T, jax.Array]],
     is_better: Callable[[T, T], jax.Array | bool],
 ) -> tuple[Rotation, T]:
-    """The result of an `attempt` on a dense task, which also says whether it wants a rotation.
+    """The result of an `attempt` on a dense problem, which also says whether it wants a rotation.
 
     If it does, a second attempt gets one, and is kept if it `is_better` than the first. The two
     share one loop, and so one piece of the program.
     """
-    A, width = task.matrix.todense(), task.matrix.shape[1]
+    A, width = problem.matrix.todense(), problem.matrix.shape[1]
     none, no = jnp.zeros(width, A.dtype), jnp.zeros((), bool)
     identity = Rotation(no, A, none, none + 1, jnp.eye(width, dtype=A.dtype))
     attempt = jax.jit(attempt)
 
     def step(state: _Attempts) -> _Attempts:
-        rotation = when(state.uneven, lambda _: _rotation(task), state.rotation)
+        rotation = when(state.uneven, lambda _: _rotation(problem), identity)
         result, uneven = attempt(rotation)
         kept = ~state.uneven | is_better(result, state.result)
         result = select(kept, result, state.result)
@@ -114,18 +115,18 @@ def with_even_rows(
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(attempt, identity)[0])
     start = _Attempts(identity, blank, no, no, no)
     end = lax.while_loop(lambda state: ~state.begun | state.uneven, step, start)
-    return when(~end.kept, lambda _: identity, end.rotation), end.result
+    return select(end.kept, end.rotation, identity), end.result
 
 
-def _rotation(task: Task) -> Rotation:
-    A, width = task.matrix.todense(), task.matrix.shape[1]
+def _rotation(problem: RegressionProblem) -> Rotation:
+    A, width = problem.matrix.todense(), problem.matrix.shape[1]
     heft = jnp.ones_like(A[:, :1])
-    if task.weights is not None:
-        heft = jnp.sqrt(task.weights / task.weights.max())[:, None]
-    design, _, varies = standardise(task.design(), task.weights)
+    if problem.weights is not None:
+        heft = jnp.sqrt(problem.weights / problem.weights.max())[:, None]
+    design, _, varies = standardise(problem.design, problem.weights)
     centred = jnp.where(varies & jnp.isfinite(A), A - design.shift, 0)
     unit = jnp.ones_like(design.shift)
-    if task.ridge is None:
+    if problem.penalty is None:
         # In typical units, a reflection that a huge row sets leaves alone the other columns.
         counted = (centred != 0) & (heft > 0)
         logs = jnp.log(jnp.where(counted, jnp.abs(centred), 1))

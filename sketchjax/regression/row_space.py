@@ -11,25 +11,23 @@ from jax.scipy.linalg import solve_triangular
 from sketchjax.core.hashing import uniforms
 from sketchjax.core.implicit import known_value
 from sketchjax.core.products import dot, transposed_dot
-from sketchjax.linalg.whitening import RANK_ROUNDINGS, data_rounding, inverse_root, standardise
+from sketchjax.core.tracing import filled
+from sketchjax.linalg.rank import RANK_ROUNDINGS, data_rounding, is_resolved
+from sketchjax.linalg.whitening import inverse_root, standardise
 from sketchjax.operators.dense import Dense
-from sketchjax.regression.task import (
-    Estimate,
-    Start,
-    Task,
-    filled,
-    input_status,
-    loss_slopes,
-    usable_rows,
-)
+from sketchjax.regression.fit import Estimate, Start
+from sketchjax.regression.problem import RegressionProblem
 from sketchjax.status import Status
 
 # Two rows that differ by this many roundings are the same row.
 _REPEAT_ROUNDINGS = 4
 
-#: Solves a task from a start. It returns a linear program's dual values, and a function that gives
-#: the estimate its derivatives in a task of the same value.
-Solve = Callable[[Task, Start | None], tuple[jax.Array | None, Callable[[Task], Estimate]]]
+#: Solves a problem from a start. It returns a linear program's dual values, and a function that
+#: gives the estimate its derivatives in a problem of the same value.
+Solve = Callable[
+    [RegressionProblem, Start | None],
+    tuple[jax.Array | None, Callable[[RegressionProblem], Estimate]],
+]
 
 
 class _RowSpace(NamedTuple):
@@ -42,36 +40,36 @@ class _RowSpace(NamedTuple):
     dead: jax.Array  # (n, 1), the rows of weight zero
 
 
-def fit_wide(task: Task, start: Start | None, solve: Solve) -> Estimate:
-    """The optimum of a task with more columns than rows."""
-    status = input_status(lax.stop_gradient(task), scan_matrix=True)
-    usable, (count, width) = status < int(Status.NONFINITE), task.matrix.shape
-    weights = jnp.ones_like(task.b) if task.weights is None else task.weights
+def fit_wide(problem: RegressionProblem, start: Start | None, solve: Solve) -> Estimate:
+    """The optimum of a problem with more columns than rows."""
+    status = lax.stop_gradient(problem).input_status(scan_matrix=True)
+    usable, (count, width) = status < int(Status.NONFINITE), problem.matrix.shape
+    weights = jnp.ones_like(problem.b) if problem.weights is None else problem.weights
     weights = jnp.where(usable, weights, 1)
     live = usable & (weights > 0)
-    rough, _, varies = standardise(*lax.stop_gradient((task.design().replace(live=live), weights)))
-    design = rough.replace(matrix=task.matrix, live=usable & usable_rows(task))
+    rough, _, varies = standardise(*lax.stop_gradient((problem.design.replace(live=live), weights)))
+    design = rough.replace(matrix=problem.matrix, live=usable & problem.usable_rows())
     rows = design.take(jnp.arange(count))[:, :width]
     rows -= lax.stop_gradient(jnp.where(live[:, None] & ~varies, rows, 0))
 
     # Measured from one of the rows, they span what they do from their mean. The smallest spoils no
     # digits of the others.
-    origin = rows[jnp.argmin(jnp.where(live, jnp.abs(rows).max(1), jnp.inf))] * task.intercept
+    origin = rows[jnp.argmin(jnp.where(live, jnp.abs(rows).max(1), jnp.inf))] * problem.intercept
     rows, shift = rows - origin, rough.shift + origin / rough.gain
     # The scale of each column moves with the data, and the least norm with it.
     shares = weights / weights.sum()
     counted = jnp.where(live[:, None], rows, 0)
-    variance = dot(shares, (counted - task.intercept * dot(shares, counted)) ** 2)
+    variance = dot(shares, (counted - problem.intercept * dot(shares, counted)) ** 2)
     deviation = jnp.sqrt(jnp.where(variance > 0, variance, 1))
     unit = 1 / deviation
-    if task.ridge is not None:
-        unit = jnp.where(task.ridge > 0, 1 / rough.gain, unit)
+    if problem.penalty is not None:
+        unit = jnp.where(problem.penalty.holds, 1 / rough.gain, unit)
     rows, gain = rows * unit, rough.gain * unit
     rounding = data_rounding(shift, varies * rough.gain / deviation)
     space = _row_space(*lax.stop_gradient((rows, live, deviation * unit, rounding)))
 
     span = known_value(_moving_span, space.span, (rows, space))
-    square = task.replace(matrix=Dense(dot(rows, span)))
+    square = problem.replace(matrix=Dense(dot(rows, span)))
     if start is not None:
         coef, intercept, scale = start
         start = Start(dot(coef / gain, span), intercept + dot(shift, coef), scale)
@@ -79,7 +77,7 @@ def fit_wide(task: Task, start: Start | None, solve: Solve) -> Estimate:
     found = estimate_in(square)
     # The zeros come from the fit because vmap needs a value to be batched wherever its tangent is.
     outside = jnp.zeros(width, rows.dtype) + 0 * found.status
-    if task.ridge is not None:
+    if problem.penalty is not None:
         at = square, found, dual, rows, span, space
         # That move changes the fitted values only to second order.
         moved = known_value(_fitted_outside, outside[:count], at)
@@ -99,10 +97,8 @@ def _row_space(
     sizes = jnp.abs(counted / lengths).max(1)
     sizes = jnp.where(sizes > 0, jnp.maximum(sizes, blur / eps**0.5), jnp.inf)[:, None]
     left, singular, _ = jnp.linalg.svd(counted / lengths / sizes, full_matrices=False)
-    noise = jnp.maximum(
-        RANK_ROUNDINGS * eps * singular[0], jnp.linalg.norm(blur * left / sizes, axis=0)
-    )
-    kept = lax.cummin((singular > noise).astype(jnp.int32)) > 0
+    noise = jnp.linalg.norm(blur * left / sizes, axis=0)
+    kept = lax.cummin(is_resolved(singular, noise, data=True).astype(jnp.int32)) > 0
 
     # Householder's method keeps the digits of small rows if the rows fall in size and no pivot is
     # small by accident (Cox and Higham). A random rotation sees to the latter.
@@ -155,11 +151,10 @@ def _outside_span(at: Any) -> jax.Array:
         square.harmless(usable),
         filled(usable, (*found[:3], dual), 1),
     )
-    residual = jnp.where(usable_rows(square), square.b, 0) - square.matrix.times(coef) - intercept
-    held = usable & (square.ridge > 0)
-    duals = jnp.where(held, loss_slopes(square, residual, scale, dual), 0) / jnp.where(
-        held, square.ridge, 1
-    )
+    residual = jnp.where(square.usable_rows(), square.b, 0) - square.matrix.times(coef) - intercept
+    held = usable & square.penalty.holds
+    slopes = jnp.where(held, square.loss_slopes(residual, scale, dual), 0)
+    duals = slopes / jnp.where(held, square.penalty.strength, 1)
     return _beyond(span, dot(duals, _stray_rows(rows, space)))
 
 

@@ -13,7 +13,7 @@ from sketchjax.arguments.data import Matrix, as_size
 from sketchjax.core.internals import is_traced
 from sketchjax.losses import Loss, traits_of
 from sketchjax.regression.loss_forms import is_linear_program
-from sketchjax.regression.task import Task
+from sketchjax.regression.problem import RegressionProblem
 from sketchjax.sketches import Sketch, SparseSign
 from sketchjax.sketches.sampling.row_sample import draw
 
@@ -25,19 +25,19 @@ def default_size(unknowns: int) -> int:
     return max(200 * unknowns, 4000)
 
 
-def default_sketch(key: jax.Array, size: int, task: Task) -> Sketch | None:
+def default_sketch(key: jax.Array, size: int, problem: RegressionProblem) -> Sketch | None:
     """An oblivious sketch for squares, and None for a sample.
 
     Adding rows with random signs makes the noise symmetric, which moves any other loss's optimum.
     """
-    if not traits_of(task.loss).quadratic:
+    if not traits_of(problem.loss).quadratic:
         return None
-    return SparseSign(key, size, task.shape[0], nnz_per_column=min(4, size))
+    return SparseSign(key, size, problem.shape[0], nnz_per_column=min(4, size))
 
 
-def check_pairing(sketch: Sketch, task: Task) -> None:
-    """Raise if the sketched problem would fit something other than `task`."""
-    loss, name = task.loss, type(sketch).__name__
+def check_pairing(sketch: Sketch, problem: RegressionProblem) -> None:
+    """Raise if the sketched problem would fit something other than `problem`."""
+    loss, name = problem.loss, type(sketch).__name__
     if sketch.signed and not loss.symmetric:
         raise ValueError(
             f"{name} flips signs at random, so with a loss that is not known to be symmetric "
@@ -49,10 +49,14 @@ def check_pairing(sketch: Sketch, task: Task) -> None:
         raise ValueError(
             f"{name} suits only {suits}, so refine=False would not fit {loss!r}; {_USE_SAMPLING}"
         )
-    if not sketch.unbiased and task.ridge is not None:
+    if not sketch.unbiased and problem.penalty is not None:
         raise ValueError(f"{name} inflates the cost, which weakens a ridge; {_USE_SAMPLING}")
-    known = task.weights is not None and not is_traced(task.weights)
-    if known and not takes_weights(sketch) and not np.isin(np.asarray(task.weights), (0, 1)).all():
+    known = problem.weights is not None and not is_traced(problem.weights)
+    if (
+        known
+        and not takes_weights(sketch)
+        and not np.isin(np.asarray(problem.weights), (0, 1)).all()
+    ):
         raise ValueError(f"{name} takes only weights of 0 and 1; {_USE_SAMPLING}")
 
 
@@ -69,10 +73,15 @@ def _power(loss: Loss) -> float | None:
 
 
 def choose_sketch(
-    key: jax.Array, task: Task, sketch: Any, size: int | None, solver: Any, refine: bool
+    key: jax.Array,
+    problem: RegressionProblem,
+    sketch: Any,
+    size: int | None,
+    solver: Any,
+    refine: bool,
 ) -> tuple[Sketch | None, int | None]:
     """A sketch, or the size of a sensitivity sample to draw for each target, or neither."""
-    count, unknowns = task.shape
+    count, unknowns = problem.shape
     if isinstance(sketch, Sketch):
         if sketch.shape[1] != count:
             raise ValueError(f"sketch has n = {sketch.shape[1]}, but A has {count} rows")
@@ -88,10 +97,10 @@ def choose_sketch(
         if sketch is None and size is None and usual >= count:
             sketch, size = sketches.uniform_sample, count
         size = min(usual, count) if size is None else as_size(size, "sketch_size")
-        sketch = _build_sketch(key, task, sketch, size, refine)
+        sketch = _build_sketch(key, problem, sketch, size, refine)
     rows = size if sketch is None else sketch.shape[0]
     if not refine and sketch is not None:
-        check_pairing(sketch, task)
+        check_pairing(sketch, problem)
     if not refine and rows is not None and rows < min(unknowns, count):
         raise ValueError(
             f"a sketch of {rows} rows cannot determine {unknowns} unknowns; raise sketch_size"
@@ -99,22 +108,25 @@ def choose_sketch(
     return sketch, rows if sketch is None else None
 
 
-def _build_sketch(key: jax.Array, task: Task, family: Any, size: int, refine: bool) -> Any:
-    if family is sketches.sensitivity_sample:
+def _build_sketch(
+    key: jax.Array, problem: RegressionProblem, family: Any, size: int, refine: bool
+) -> Any:
+    chances = getattr(family, "draws_by", None)
+    if chances == "sensitivity":
         return None
-    if family is sketches.uniform_sample and task.weights is not None and size < len(task.b):
-        return draw(key, size, _live_rows(task.weights))
+    if chances == "row" and problem.weights is not None and size < len(problem.b):
+        return draw(key, size, _live_rows(problem.weights))
     if family is None and not refine:
-        return default_sketch(key, size, task)
+        return default_sketch(key, size, problem)
     family = family or sketches.uniform_sample
     parameters = inspect.signature(family).parameters
     if list(parameters)[2:3] != ["A"]:
-        sketch = family(key, size, task.shape[0])
+        sketch = family(key, size, problem.shape[0])
     else:
-        # A sampler that looks at the data gets whatever else of the task it needs.
-        matrix, b, loss = jax.lax.stop_gradient((task.matrix, task.b, task.loss))
-        if task.weights is not None:
-            matrix, b = _without_dead_rows(matrix, b, task.weights)
+        # A sampler that looks at the data gets whatever else of the problem it needs.
+        matrix, b, loss = jax.lax.stop_gradient((problem.matrix, problem.b, problem.loss))
+        if problem.weights is not None:
+            matrix, b = _without_dead_rows(matrix, b, problem.weights)
         needed = {name for name, known in parameters.items() if known.default is known.empty}
         extras = {name: value for name, value in (("b", b), ("loss", loss)) if name in needed}
         sketch = family(key, size, matrix, **extras)

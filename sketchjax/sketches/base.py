@@ -4,28 +4,27 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sketchjax.arguments.data import as_key, as_size, compute_dtype, numeric
+from sketchjax.arguments.data import as_key, as_matrix, as_size, compute_dtype, numeric
 from sketchjax.core.boundary import public
+from sketchjax.core.indexing import position_dtype
 from sketchjax.core.internals import is_traced
-from sketchjax.core.sharding import row_parts, with_automatic_axes
+from sketchjax.core.loops import fold
 from sketchjax.core.tracing import pytree, register_attributes
 from sketchjax.core.transfer import on_device
-from sketchjax.core.tuning import is_sharded
+from sketchjax.core.tuning import block_length
+from sketchjax.operators.base import LinearOperator
 from sketchjax.operators.conversion import as_sparse, is_sparse
 from sketchjax.operators.dense import Dense
 from sketchjax.operators.sparse import Sparse
 
-Operand = jax.Array | Sparse
-#: (offset, length) -> those rows of a matrix
-Read = Callable[[Any, int], jax.Array]
-
+# A computed block has at least this many rows for each of the sketch's, whose sums it adds to.
+_ROWS_PER_OUTPUT = 8
 # How many columns of a sparse block the default `apply_sparse` makes dense at once.
 _DENSE_COLUMNS = 8
 
@@ -124,7 +123,7 @@ class Sketch:
     def __rmatmul__(self, other: Any) -> jax.Array:
         return _call(_backward, self, self._operand(other, "Y", 0, -1), flip=True)
 
-    def _operand(self, value: Any, name: str, side: int, axis: int) -> Operand | np.ndarray:
+    def _operand(self, value: Any, name: str, side: int, axis: int) -> Any:
         operand = _as_operand(value, name)
         if operand.shape[axis] != self.shape[side]:
             raise ValueError(
@@ -144,8 +143,8 @@ class Sketch:
         """
         raise NotImplementedError(f"{type(self).__name__} must define apply_dense")
 
-    def _apply_transposed(self, matrix: jax.Array) -> jax.Array:
-        """S @ matrix.T, which a family may find without transposing all of the matrix."""
+    def apply_transposed(self, matrix: jax.Array) -> jax.Array:
+        """The hook for S @ matrix.T. By default it transposes all of the matrix."""
         return self.apply_dense(matrix.T, None)
 
     def apply_sparse(self, block: Sparse, start: jax.Array | None) -> jax.Array:
@@ -160,26 +159,29 @@ class Sketch:
         groups = jnp.arange(d + -d % _DENSE_COLUMNS).reshape(-1, _DENSE_COLUMNS)
         return jax.lax.map(part, groups).reshape(-1, self.shape[0])[:d].T
 
-    def _apply_computed(self, read: Read, d: int, dtype: Any) -> jax.Array:
-        """S @ A for an n×d matrix that `read` computes. A family may avoid forming it.
+    def apply_computed(self, matrix: LinearOperator, start: jax.Array | None) -> jax.Array:
+        """The hook for a matrix that is not formed, but read by `matrix.block(offset, length)`.
 
-        It is not for differentiation.
+        It is not differentiated. By default each block goes through `apply_dense`.
         """
-        return self @ read(0, self.shape[1])
+        (count, d), m, index = matrix.shape, self.shape[0], position_dtype(self.shape[1])
+        length = block_length(count, d, matrix.dtype, at_least=_ROWS_PER_OUTPUT * m)
+        if length == count:
+            return self.apply_dense(matrix.todense(), start)
+
+        def add(total: jax.Array, offset: jax.Array, fresh: jax.Array) -> jax.Array:
+            block = jnp.where(fresh[:, None], matrix.block(offset, length), 0)
+            first = offset.astype(index) + (0 if start is None else start)
+            return total + self.apply_dense(block, first)
+
+        return fold(add, jnp.zeros((m, d), matrix.dtype), count, length)
 
     def _todense(self, dtype: np.dtype) -> jax.Array:
-        return _backward(self, jnp.eye(self.shape[0], dtype=dtype)).T
+        return _backward(self, Dense(jnp.eye(self.shape[0], dtype=dtype))).T
 
 
 def _is_structure(value: Any) -> bool:
     return type(value) in (int, float, bool, str) or callable(value)
-
-
-def position_dtype(n: int) -> type:
-    """The unsigned type that counts n rows."""
-    if n > 2**32 and not jax.enable_x64.value:
-        raise ValueError(f"n = {n} is above 2³², which needs JAX's x64 mode")
-    return np.uint32 if n <= 2**32 else np.uint64
 
 
 def _refuse_sketch(operand: Any) -> None:
@@ -190,75 +192,46 @@ def _refuse_sketch(operand: Any) -> None:
         )
 
 
-def _as_operand(value: Any, name: str) -> Operand | np.ndarray:
-    value = numeric(value.todense() if isinstance(value, Dense) else value, name)
+def _as_operand(value: Any, name: str) -> Any:
+    """A vector or a matrix, checked. It stays where it is."""
+    value = numeric(value, name)
     if len(value.shape) not in (1, 2):
         raise ValueError(f"{name} must be a vector or a matrix, but its shape is {value.shape}")
-    if is_sparse(value):
-        if len(value.shape) == 2:
-            return as_sparse(value, compute_dtype(value), by_row=False)
-        return numeric(value.todense(), name)
-    return value
+    return numeric(value.todense(), name) if is_sparse(value) and len(value.shape) == 1 else value
 
 
 def _call(product: Any, sketch: Sketch, operand: Any, *args: Any, flip: bool = False) -> jax.Array:
-    if not isinstance(operand, Sparse):
-        operand = on_device(operand, compute_dtype(operand))
-    return product(sketch, operand, *args, flip=flip)
+    matrix: LinearOperator
+    if is_sparse(operand):
+        matrix = as_sparse(operand, compute_dtype(operand), by_row=False)
+    elif len(operand.shape) == 2:
+        matrix = as_matrix(operand, in_blocks=not flip)
+    else:
+        matrix = Dense(on_device(operand, compute_dtype(operand)))
+    return product(sketch, matrix, *args, flip=flip)
 
 
 @functools.partial(jax.jit, static_argnames="flip")
 def _forward(
-    sketch: Sketch, operand: Operand, start: jax.Array | None, flip: bool = False
+    sketch: Sketch, matrix: LinearOperator, start: jax.Array | None, flip: bool = False
 ) -> jax.Array:
-    if flip:
-        if (
-            isinstance(operand, Sparse)
-            or operand.ndim == 1
-            or not operand.size
-            or is_sharded(operand)
-        ):
-            return _forward(sketch, operand.T, start).T
-        return sketch._apply_transposed(operand).T
-    if 0 in operand.shape:
-        return jnp.zeros((sketch.shape[0], *operand.shape[1:]), operand.dtype)
-    if isinstance(operand, Sparse):
-        if operand.values.size == 0:
-            return jnp.zeros((sketch.shape[0], operand.shape[1]), operand.dtype)
-        return sketch.apply_sparse(operand, start)
-    apply = _apply_sharded if is_sharded(operand) else type(sketch).apply_dense
-    result = apply(sketch, operand.reshape(len(operand), -1), start)
-    return result.reshape(-1, *operand.shape[1:])
-
-
-def _apply_sharded(sketch: Sketch, block: jax.Array, start: jax.Array | None) -> jax.Array:
-    """One part for each device, then their sum.
-
-    The parts are a batch, so the compiler leaves each on the device that holds its rows, whichever
-    axes of the mesh those are split over.
-    """
-    sharding = jax.typeof(block).sharding
-    parts = row_parts(block)
-    if parts == 1 and not sharding.mesh.explicit_axes:
-        return sketch.apply_dense(block, start)
-
-    def total(sketch: Sketch, block: jax.Array, start: jax.Array | None) -> jax.Array:
-        starts = jax.lax.iota(position_dtype(sketch.shape[1]), parts) * (len(block) // parts)
-        starts += 0 if start is None else start
-        return jax.vmap(sketch.apply_dense)(block.reshape(parts, -1, block.shape[1]), starts).sum(0)
-
-    return with_automatic_axes(total, sketch, block, start, layout=jax.P(None, sharding.spec[1]))
+    """S @ matrix, or with `flip` matrix @ S.T. A `Dense` may hold a vector here."""
+    m, shape = sketch.shape[0], tuple(matrix.shape)
+    if 0 in shape:
+        return jnp.zeros((*shape[:-1], m) if flip else (m, *shape[1:]), matrix.dtype)
+    if len(shape) == 1:
+        return Dense(matrix.todense()[:, None]).sketched(sketch, start)[:, 0]
+    return matrix.sketched_columns(sketch).T if flip else matrix.sketched(sketch, start)
 
 
 @functools.partial(jax.jit, static_argnames="flip")
-def _backward(sketch: Sketch, operand: Operand, flip: bool = False) -> jax.Array:
+def _backward(sketch: Sketch, matrix: LinearOperator, flip: bool = False) -> jax.Array:
+    """S.T @ matrix, or with `flip` matrix @ S."""
     if flip:
-        return _backward(sketch, operand.T).T
-    if 0 in operand.shape:
-        return jnp.zeros((sketch.shape[1], *operand.shape[1:]), operand.dtype)
-    y = operand.todense() if isinstance(operand, Sparse) else operand
+        return _backward(sketch, matrix.T).T
+    y = matrix.todense()
     like = jnp.zeros_like(y, shape=(sketch.shape[1], *y.shape[1:]))
-    return jax.vjp(lambda A: _forward(sketch, A, None), like)[1](y)[0]
+    return jax.vjp(lambda A: _forward(sketch, Dense(A), None), like)[1](y)[0]
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -376,6 +349,9 @@ class Composed(Sketch):
 
     def apply_sparse(self, block: Sparse, start: jax.Array | None) -> jax.Array:
         return self.outer.apply_dense(self.inner.apply_sparse(block, start), None)
+
+    def apply_computed(self, matrix: LinearOperator, start: jax.Array | None) -> jax.Array:
+        return self.outer.apply_dense(self.inner.apply_computed(matrix, start), None)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

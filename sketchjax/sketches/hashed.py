@@ -10,22 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sketchjax.arguments.data import as_size, compute_dtype
+from sketchjax.arguments.data import as_size
 from sketchjax.core.hashing import as_sign, below, random_bits, seed_at, seed_of
 from sketchjax.core.indexing import add_at, pick, rows_at
-from sketchjax.core.internals import is_eager, multilinear
+from sketchjax.core.internals import multilinear
 from sketchjax.core.loops import accumulate, fold
 from sketchjax.core.products import transposed_dot
-from sketchjax.core.transfer import ALIGNMENT, on_device
 from sketchjax.core.tuning import (
     block_length,
     is_sharded,
-    reads_host_memory,
     scatter_copies,
     scatter_lanes,
 )
+from sketchjax.operators.base import LinearOperator
 from sketchjax.operators.sparse import Sparse, entry_block_length
-from sketchjax.sketches.base import Oblivious, Read
+from sketchjax.sketches.base import Oblivious
 
 # Sums of one sign grow and then cancel. This many terms leave float32 about five digits.
 _LONGEST_FLOAT32_SUM = 1024
@@ -85,7 +84,7 @@ class Hashed(Oblivious):
         length = block_length(count, 4 * d, block.dtype)
         return self._read_table(accumulate(_add_rows, shape, length, (self, start), block))
 
-    def _apply_transposed(self, matrix: jax.Array) -> jax.Array:
+    def apply_transposed(self, matrix: jax.Array) -> jax.Array:
         d, count = matrix.shape
         shape = self._table_shape(count, d, matrix.dtype)
         length = block_length(count, 4 * d, matrix.dtype, at_least=64)
@@ -96,65 +95,16 @@ class Hashed(Oblivious):
         shape, length = (self.m, block.shape[1]), entry_block_length(block.values)
         return accumulate(_add_entries, shape, length, context, block.values) * self._nonzeros**-0.5
 
-    def _apply_computed(self, read: Read, d: int, dtype: Any) -> jax.Array:
-        length = block_length(self.n, 4 * d, dtype, at_least=64)
+    def apply_computed(self, matrix: LinearOperator, start: jax.Array | None) -> jax.Array:
+        (count, d), dtype = matrix.shape, matrix.dtype
+        length = block_length(count, 4 * d, dtype, at_least=64)
 
         def add(table: jax.Array, offset: jax.Array, fresh: jax.Array) -> jax.Array:
-            block = jnp.where(fresh[:, None], read(offset, length), 0)
-            return _add_rows((self, None), table, block, offset)
+            block = jnp.where(fresh[:, None], matrix.block(offset, length), 0)
+            return _add_rows((self, start), table, block, offset)
 
-        table = jnp.zeros(self._table_shape(self.n, d, dtype), dtype)
-        return self._read_table(fold(add, table, self.n, length))
-
-    def _multiply(self, operand: Any, start: Any) -> jax.Array:
-        """JAX copies a NumPy array that is not aligned, which takes longer than sketching it.
-
-        So the array is read in place from its first aligned number on.
-        """
-        corner = _aligned_corner(operand) if reads_host_memory() and is_eager() else None
-        if corner is None:
-            return super()._multiply(operand, start)
-        (row, column), (count, d) = corner, operand.shape
-        view = operand.ravel()[row * d + column :][: (count - row - 1) * d].reshape(-1, d)
-        edges = np.r_[:row, count - 1]
-        parts = view, operand[row:-1, :column], operand[edges]
-        placed = (on_device(part, operand.dtype) for part in parts)
-        return _apply_parts(self, *placed, edges, start)
-
-
-def _aligned_corner(array: Any) -> tuple[int, int] | None:
-    """The row and column of an aligned number near the start of a large NumPy matrix."""
-    if not (isinstance(array, np.ndarray) and array.ndim == 2 and array.flags.c_contiguous):
-        return None
-    if array.dtype != compute_dtype(array) or array.nbytes < 1 << 22 or len(array) < ALIGNMENT:
-        return None
-    gaps = -(array.ctypes.data + np.arange(16) * array.strides[0]) % ALIGNMENT
-    row, column = int(gaps.argmin()), int(gaps.min()) // array.itemsize
-    usable = array.flags.aligned and gaps[0] > 0 and 2 * column <= array.shape[1]
-    return (row, column) if usable else None
-
-
-@jax.jit
-def _apply_parts(
-    sketch: Hashed,
-    view: jax.Array,
-    left: jax.Array,
-    edges: jax.Array,
-    edge_rows: jax.Array,
-    start: jax.Array | None,
-) -> jax.Array:
-    """Each row of `view` holds the rest of the row that `left` begins, then some of the next."""
-    first = sketch._positions(1, start)[0] + (len(edges) - 1)
-    total = sketch.apply_dense(view, first)
-    if left.shape[1]:
-        total = jnp.hstack([sketch.apply_dense(left, first), total[:, : -left.shape[1]]])
-
-    def add(nonzero: Any, total: jax.Array) -> jax.Array:
-        slots = sketch._slots(sketch._positions(edge_rows, start), nonzero)
-        signs = as_sign(slots, edges.dtype) * sketch._nonzeros**-0.5
-        return add_at(total, (slots >> 1,), signs[:, None] * edges)
-
-    return sketch._each_nonzero(add, total)
+        table = jnp.zeros(self._table_shape(count, d, dtype), dtype)
+        return self._read_table(fold(add, table, count, length))
 
 
 def _sum_by_slot(size: int, slots: jax.Array, block: jax.Array) -> jax.Array:

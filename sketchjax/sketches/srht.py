@@ -10,12 +10,11 @@ import numpy as np
 from jax import lax
 
 from sketchjax.core.hashing import as_sign, counter, random_bits, seed_at, seed_of, shuffled
-from sketchjax.core.indexing import rows_at
+from sketchjax.core.indexing import position_dtype, rows_at
 from sketchjax.core.internals import multilinear
 from sketchjax.core.loops import assemble, fold, unset
 from sketchjax.core.products import dot
 from sketchjax.core.tuning import block_length
-from sketchjax.sketches.base import position_dtype
 from sketchjax.sketches.generated import Generated
 from sketchjax.sketches.hadamard import hadamard_products
 

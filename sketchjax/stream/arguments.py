@@ -6,18 +6,20 @@ import jax
 import numpy as np
 
 from sketchjax.linalg.whitening import Whitening
-from sketchjax.regression.arguments import make_task
+from sketchjax.regression.arguments import make_problem
 from sketchjax.regression.fit import Fit
-from sketchjax.regression.task import Task
+from sketchjax.regression.problem import RegressionProblem
 from sketchjax.stream.pilot import Pilot
 from sketchjax.stream.rows import DOUBLE
 from sketchjax.stream.source import Source
 
 
-def make_model(loss: Any, intercept: Any, ridge: Any, scale: Any, throw: bool = False) -> Task:
-    """The checked options, as a task on one placeholder row."""
+def make_model(
+    loss: Any, intercept: Any, ridge: Any, scale: Any, throw: bool = False
+) -> RegressionProblem:
+    """The checked options, as a problem on one placeholder row."""
     A, b = np.zeros((1, 1)), np.zeros(1)
-    return make_task(A, b, loss, None, intercept, ridge, scale, DOUBLE, throw=throw)
+    return make_problem(A, b, loss, None, intercept, ridge, scale, DOUBLE, throw=throw)
 
 
 def as_in_memory(source: Source, pilot: Pilot) -> tuple[Any, Any, Any]:

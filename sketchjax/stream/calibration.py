@@ -8,9 +8,9 @@ import numpy as np
 from jax import lax
 
 from sketchjax.core.products import dot
+from sketchjax.linalg.scale import NORMAL_MAD
 from sketchjax.linalg.whitening import inverse_root
-from sketchjax.regression.scale import NORMAL_MAD
-from sketchjax.regression.task import Task
+from sketchjax.regression.problem import RegressionProblem
 from sketchjax.stream.equations import Focus, Sums, add_up, has_median, terms
 from sketchjax.stream.pilot import Frame
 
@@ -23,29 +23,39 @@ _EPS = np.finfo(np.float64).eps
 
 
 def calibrate(
-    task: Task, frame: Frame, r: jax.Array, certain: jax.Array, focus: Focus, goal: Sums
+    problem: RegressionProblem,
+    frame: Frame,
+    r: jax.Array,
+    certain: jax.Array,
+    focus: Focus,
+    goal: Sums,
 ) -> np.ndarray:
-    """The weights nearest to those of `task` that give the sums `goal`.
+    """The weights nearest to those of `problem` that give the sums `goal`.
 
     `r` are the residuals as the pass saw them, and `certain` marks rows that were sure to be kept.
     """
     free = np.ones(len(r), bool)
-    if has_median(task):
+    if has_median(problem):
         distance = np.abs(np.abs(np.asarray(r)[:, 0]) - NORMAL_MAD * focus.point.scale)
-        distance = np.where(np.asarray(task.weights) > 0, distance, np.inf)
+        distance = np.where(np.asarray(problem.weights) > 0, distance, np.inf)
         nearest = np.argpartition(distance, _PINNED_ROWS)[:_PINNED_ROWS]
         free[nearest] = np.asarray(certain)[nearest] == 0
-    weights, sides = map(np.array, _adjusted(task, frame, r, free, focus, goal))
-    return _with_exact_sums(weights, sides > 0, goal.scalars) if has_median(task) else weights
+    weights, sides = map(np.array, _adjusted(problem, frame, r, free, focus, goal))
+    return _with_exact_sums(weights, sides > 0, goal.scalars) if has_median(problem) else weights
 
 
 @jax.jit
 def _adjusted(
-    task: Task, frame: Frame, r: jax.Array, free: jax.Array, focus: Focus, goal: Sums
+    problem: RegressionProblem,
+    frame: Frame,
+    r: jax.Array,
+    free: jax.Array,
+    focus: Focus,
+    goal: Sums,
 ) -> tuple[jax.Array, jax.Array]:
-    assert task.weights is not None
-    design, basis = frame.design(task.matrix), frame.white.basis * frame.white.kept
-    each, start = terms(task, design, r, focus), task.weights
+    assert problem.weights is not None
+    design, basis = frame.design(problem.matrix), frame.white.basis * frame.white.kept
+    each, start = terms(problem, design, r, focus), problem.weights
     # A row that stands for many is the least sure, and moves most.
     freedom = free * (start / start.max()) ** 2
 

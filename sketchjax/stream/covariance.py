@@ -18,13 +18,16 @@ from sketchjax.regression.inference.covariance import (
     bandwidth_for,
     needs_bandwidth,
 )
-from sketchjax.regression.problem import Problem
-from sketchjax.regression.task import Task, pose
+from sketchjax.regression.problem import RegressionProblem
 from sketchjax.stream.arguments import standardised
 from sketchjax.stream.pilot import Pilot, whiten_sample
-from sketchjax.stream.quartiles import Spread
-from sketchjax.stream.rows import DOUBLE, Rows, added, count, padded, target_tasks
+from sketchjax.stream.rows import DOUBLE, Rows, added, count, padded, target_problems
 from sketchjax.stream.source import Source
+
+_LEVELS = (0.25, 0.75)
+_BINS = 1 << 14
+# A sample's quartile is within this many of its standard errors.
+_MARGIN = 8
 
 
 class _Target(NamedTuple):
@@ -37,7 +40,7 @@ class _Target(NamedTuple):
 
 def standard_errors(
     fit: Fit,
-    model: Task,
+    model: RegressionProblem,
     source: Source,
     pilot: Pilot,
     chosen: list[int],
@@ -48,7 +51,7 @@ def standard_errors(
     """The errors of the `chosen` targets. `chunks` makes a pass, with or without `clusters`."""
     if not chosen:
         return {}
-    sample = target_tasks(model, pilot.rows, max(pilot.size, count(pilot.rows)))
+    sample = target_problems(model, pilot.rows, max(pilot.size, count(pilot.rows)))
     matrix, targets = _cast(sample(0).matrix, source.dtype), dict[int, _Target]()
     for j in chosen:
         if not targets or source.own_weights:
@@ -57,40 +60,40 @@ def standard_errors(
         x, scale = standardised(fit, white, model.intercept)[j], float(np.ravel(fit.scale)[j])
         targets[j] = _target(sample(j), white, x, scale, pilot.total[j], pilot.observations[j])
 
-    def tasks(labels: Any) -> Iterator[tuple[int, Task, Rows]]:
+    def problems(labels: Any) -> Iterator[tuple[int, RegressionProblem, Rows]]:
         for chunk in chunks(labels):
-            task_of = target_tasks(model, chunk, source.length)
-            yield from ((j, task_of(j), chunk) for j in targets)
+            problem_of = target_problems(model, chunk, source.length)
+            yield from ((j, problem_of(j), chunk) for j in targets)
 
-    def scaled(j: int, task: Task) -> tuple[np.ndarray, np.ndarray]:
-        return np.asarray(_scaled_residuals(task, targets[j])), np.asarray(task.weights)
+    def scaled(j: int, problem: RegressionProblem) -> tuple[np.ndarray, np.ndarray]:
+        return np.asarray(_scaled_residuals(problem, targets[j])), np.asarray(problem.weights)
 
     if needs_bandwidth(model.loss):
         spreads = {j: Spread(*scaled(j, sample(j))) for j in targets}
-        for j, task, _ in tasks(None):
-            spreads[j].add(*scaled(j, task))
+        for j, problem, _ in problems(None):
+            spreads[j].add(*scaled(j, problem))
         for j, spread in spreads.items():
             n = pilot.observations[j]
             width = _bandwidth_for(model.loss, spread.deviation(n), spread.quartiles(n), n)
             targets[j] = targets[j]._replace(setting=targets[j].setting._replace(bandwidth=width))
 
-    totals = _add_up(tasks(clusters), targets, kind)
+    totals = _add_up(problems(clusters), targets, kind)
     parts = {j: _cast((sample(j), targets[j], *totals[j]), source.dtype) for j in targets}
     return {j: _sandwich(*parts[j]) for j in targets}
 
 
 def _add_up(
-    tasks: Iterable[tuple[int, Task, Rows]], targets: dict[int, _Target], kind: str
+    problems: Iterable[tuple[int, RegressionProblem, Rows]], targets: dict[int, _Target], kind: str
 ) -> dict[int, tuple[Terms, Clusters | None]]:
     totals: dict[int, Any] = dict.fromkeys(targets)
     by_cluster: dict[int, ClusterSums] = {}
-    for j, task, chunk in tasks:
+    for j, problem, chunk in problems:
         if "cluster" not in chunk:
-            terms, _ = _row_terms(task, targets[j], None, kind)
+            terms, _ = _row_terms(problem, targets[j], None, kind)
         else:
             labels, groups = np.unique(chunk["cluster"], return_inverse=True)
             present = np.bincount(groups, chunk["w"][:, j], len(labels)) > 0
-            terms, sums = _row_terms(task, targets[j], padded(groups, task.shape[0]), kind)
+            terms, sums = _row_terms(problem, targets[j], padded(groups, problem.shape[0]), kind)
             sums = np.asarray(sums)[: len(labels)][present]
             by_cluster.setdefault(j, ClusterSums(sums.shape[1])).add(labels[present], sums)
         totals[j] = added(totals[j], terms)
@@ -106,21 +109,22 @@ def _cast(tree: Any, dtype: np.dtype) -> Any:
     return jax.tree.map(lambda a: a.astype(dtype, copy=False) if a.dtype == DOUBLE else a, arrays)
 
 
-def _problem(task: Task, white: Whitening, total: jax.Array) -> Problem:
+def _problem(problem: RegressionProblem, white: Whitening, total: jax.Array) -> RegressionProblem:
     """Some of the rows. Its means are their part of the stream's."""
-    own = pose(task, task.design().replace(shift=white.shift, gain=white.gain))
-    penalty = None if own.penalty is None else own.penalty * (own.total / total)
-    return own.replace(total=total, penalty=penalty)
+    own = problem.standardised(problem.design.replace(shift=white.shift, gain=white.gain))
+    return own.replace(known_total=total)
 
 
 _bandwidth_for = jax.jit(bandwidth_for)
 
 
 @jax.jit
-def _target(task: Task, white: Whitening, x: Any, scale: Any, total: Any, count: Any) -> _Target:
-    residual = _problem(task, white, total).residual(x)
+def _target(
+    problem: RegressionProblem, white: Whitening, x: Any, scale: Any, total: Any, count: Any
+) -> _Target:
+    residual = _problem(problem, white, total).residual(x)
     # The sample's weights stand for the stream's, beside which the ridge counts.
-    whole = task.replace(weights=task.weights * (total / task.total))
+    whole = problem.replace(weights=problem.weights * (total / problem.total))
     setting = covariance.make_setting(whole, white, residual, scale, count)
     return _Target(
         x.at[: len(white.gain)].multiply(white.gain / setting.white.gain), total, setting
@@ -128,21 +132,28 @@ def _target(task: Task, white: Whitening, x: Any, scale: Any, total: Any, count:
 
 
 @jax.jit
-def _scaled_residuals(task: Task, target: _Target) -> jax.Array:
-    problem = _problem(task, target.setting.white, target.total)
-    return problem.residual(target.x) / target.setting.scale
+def _scaled_residuals(problem: RegressionProblem, target: _Target) -> jax.Array:
+    posed = _problem(problem, target.setting.white, target.total)
+    return posed.residual(target.x) / target.setting.scale
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def _row_terms(task: Task, target: _Target, labels: Any, kind: str) -> tuple[Terms, Any]:
-    problem, v = _problem(task, target.setting.white, target.total), _scaled_residuals(task, target)
-    return covariance.row_terms(task.loss, problem, target.setting, v, kind, labels, len(v))
+def _row_terms(
+    problem: RegressionProblem, target: _Target, labels: Any, kind: str
+) -> tuple[Terms, Any]:
+    posed, v = (
+        _problem(problem, target.setting.white, target.total),
+        _scaled_residuals(problem, target),
+    )
+    return covariance.row_terms(problem.loss, posed, target.setting, v, kind, labels, len(v))
 
 
 @jax.jit
-def _sandwich(task: Task, target: _Target, terms: Terms, clusters: Clusters | None) -> Errors:
-    problem = _problem(task, target.setting.white, target.total)
-    return covariance.sandwich(task.loss, problem, target.setting, terms, clusters)
+def _sandwich(
+    problem: RegressionProblem, target: _Target, terms: Terms, clusters: Clusters | None
+) -> Errors:
+    posed = _problem(problem, target.setting.white, target.total)
+    return covariance.sandwich(problem.loss, posed, target.setting, terms, clusters)
 
 
 class ClusterSums:
@@ -162,3 +173,50 @@ class ClusterSums:
     @property
     def sums(self) -> np.ndarray:
         return self._sums[: len(self._numbers)]
+
+
+class Spread:
+    """The spread of values that pass by, with quartiles from fine histograms that a sample places.
+
+    Each bin keeps its weight, sum and extremes, which describe two distinct values exactly.
+    """
+
+    def __init__(self, values: np.ndarray, weights: np.ndarray) -> None:
+        margin = _MARGIN * 0.45 * np.linalg.norm(weights / weights.sum())
+        shares = np.clip([level + side * margin for level in _LEVELS for side in (-1, 1)], 0, 1)
+        ends = np.quantile(values, shares, weights=weights, method="inverted_cdf").reshape(-1, 2)
+        edges = np.unique([np.linspace(low, high, _BINS) for low, high in ends])
+        self._edges = np.append(edges, np.nextafter(ends[:, 1], np.inf))
+        self._edges.sort()
+        self._mass, self._sums = np.zeros((2, len(self._edges) + 1))
+        self._least, self._greatest = self._mass + np.inf, self._mass - np.inf
+        self._centre, self._moments = ends.mean(), np.zeros(2)
+
+    def add(self, values: np.ndarray, weights: np.ndarray) -> None:
+        values, weights = values[weights > 0], weights[weights > 0]
+        bins = np.searchsorted(self._edges, values, side="right")
+        np.add.at(self._mass, bins, weights)
+        np.add.at(self._sums, bins, weights * values)
+        np.minimum.at(self._least, bins, values)
+        np.maximum.at(self._greatest, bins, values)
+        self._moments += [(weights * (values - self._centre) ** power).sum() for power in (1, 2)]
+
+    def deviation(self, count: float) -> float:
+        """The standard deviation of `count` observations."""
+        mean, square = self._moments / self._mass.sum()
+        return np.sqrt(max(square - mean**2, 0) * count / max(count - 1, 1))
+
+    def quartiles(self, count: float) -> np.ndarray:
+        """Interpolated between neighbouring observations, as `signed_quantile` does."""
+        rank, part = np.divmod((count - 1) * np.array(_LEVELS), 1)
+        lower, upper = (self._at(np.minimum(at, count - 1), count) for at in (rank, rank + 1))
+        return lower + part * (upper - lower)
+
+    def _at(self, rank: np.ndarray, count: float) -> np.ndarray:
+        sizes = self._mass * (count / self._mass.sum())
+        ends = np.cumsum(sizes)
+        bins = np.searchsorted(ends, rank + 0.5)
+        share = (rank + 0.5 - (ends - sizes)[bins]) / sizes[bins]
+        least, greatest = self._least[bins], self._greatest[bins]
+        mean = self._sums[bins] / self._mass[bins]
+        return np.where(share * (greatest - least) < greatest - mean, least, greatest)

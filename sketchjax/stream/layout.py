@@ -13,7 +13,7 @@ from sketchjax.arguments.data import (
     compute_dtype,
     numeric,
 )
-from sketchjax.core.precision import host_precision
+from sketchjax.core.transfer import host_precision
 from sketchjax.core.tuning import block_length
 from sketchjax.operators.conversion import as_scipy, is_sparse
 from sketchjax.regression.arguments import deciding_arrays

@@ -8,8 +8,8 @@ import numpy as np
 
 from sketchjax.arguments.data import Matrix
 from sketchjax.linalg.whitening import Whitening
-from sketchjax.regression.coordinates import Coordinates
-from sketchjax.regression.task import Task, coordinates_for
+from sketchjax.regression.coordinates import Coordinates, coordinates_for
+from sketchjax.regression.problem import RegressionProblem
 from sketchjax.status import Status
 from sketchjax.stream.equations import Point
 from sketchjax.stream.pilot import Frame, Pilot
@@ -22,7 +22,7 @@ _NULL = 1e-12
 
 
 def refine_least_squares(
-    source: Source, model: Task, pilot: Pilot, targets: list[int], max_steps: int
+    source: Source, model: RegressionProblem, pilot: Pilot, targets: list[int], max_steps: int
 ) -> tuple[dict[int, Answer], dict[int, int]]:
     """As `refine_by_samples`. The second step repairs the rounding of the first."""
     assert pilot.frame is not None
@@ -34,7 +34,9 @@ def refine_least_squares(
         # In the stream's own columns, which the passes use.
         back = np.append(frame.gain / white.gain, np.ones(int(model.intercept)))
         frames[j] = frame.basis * back[:, None]
-        penalties[j, :width] = 0 if model.ridge is None else model.ridge * white.gain**2
+        penalties[j, :width] = (
+            0 if model.penalty is None else model.penalty.strength * white.gain**2
+        )
     xs, inverses, answers = np.zeros_like(penalties), {}, {}
     distinct = range(len(xs) if source.own_weights else 1)
     for step in range(steps):
@@ -58,7 +60,7 @@ def refine_least_squares(
 
 
 @jax.jit
-def _coordinates(model: Task, white: Whitening, total: jax.Array) -> Coordinates:
+def _coordinates(model: RegressionProblem, white: Whitening, total: jax.Array) -> Coordinates:
     stream = model.replace(weights=jnp.maximum(total, _NULL)[None])
     return coordinates_for(stream, white, jnp.ones_like(total))
 

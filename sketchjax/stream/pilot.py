@@ -10,7 +10,7 @@ import numpy as np
 from sketchjax.arguments.data import Matrix, as_size
 from sketchjax.core.products import dot
 from sketchjax.core.tracing import pytree, static
-from sketchjax.linalg.whitening import Whitening, inverse_root, raw_design, whiten
+from sketchjax.linalg.whitening import Whitening, inverse_root, whiten
 from sketchjax.operators.design import Design
 from sketchjax.regression.arguments import MAX_FACTOR_WIDTH
 from sketchjax.regression.optimality import hides_rank
@@ -36,12 +36,12 @@ class Frame:
     intercept: bool = static()
 
     def design(self, matrix: Matrix) -> Design:
-        raw = raw_design(matrix, None, self.intercept)
+        raw = matrix.design(intercept=self.intercept)
         return raw.replace(shift=self.white.shift, gain=self.white.gain)
 
     def leverage(self, matrix: Matrix) -> jax.Array:
         """One plus each row's leverage over the mean."""
-        return 1 + jnp.minimum(self.design(matrix).squared_norms(self.probes), 1e100)
+        return 1 + jnp.minimum(self.design(matrix).squared_norms(self.probes)[:, 0], 1e100)
 
 
 class Pilot(NamedTuple):
@@ -57,7 +57,7 @@ class Pilot(NamedTuple):
 
     @property
     def observations(self) -> np.ndarray:
-        """How many observations the weights stand for, as `row_count` has it."""
+        """How many observations the weights stand for, as in memory."""
         return np.maximum(self.total, self.present)
 
 
@@ -162,14 +162,14 @@ _leverage = jax.jit(Frame.leverage)
 
 @jax.jit
 def _column_moments(matrix: Matrix, w: jax.Array, origin: jax.Array) -> jax.Array:
-    design = raw_design(matrix, None, False).replace(shift=origin)
+    design = matrix.design().replace(shift=origin)
     return jnp.stack([design.transposed_times(w.sum(1)), design.column_squares(w.sum(1))])
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def whiten_sample(matrix: Matrix, weights: jax.Array, intercept: bool) -> Whitening:
     """Computed in the precision of `matrix`, and returned in float64."""
-    white = whiten(raw_design(matrix, None, intercept), weights, thorough=True)
+    white = whiten(matrix.design(intercept=intercept), weights, thorough=True)
     return jax.tree.map(lambda part: part if part.dtype == bool else part.astype(DOUBLE), white)
 
 
@@ -181,12 +181,12 @@ def _hides_rank(
     white = jax.tree.map(
         lambda part: part if part.dtype == bool else part.astype(matrix.dtype), white
     )
-    return hides_rank(raw_design(matrix, None, intercept), weights, white, (b, b))
+    return hides_rank(matrix.design(intercept=intercept), weights, white, (b, b))
 
 
 @functools.partial(jax.jit, static_argnums=3)
 def _alert_frame(white: Whitening, matrix: Matrix, mix: jax.Array, intercept: bool) -> Frame:
     """A frame in which anything outside the span of `matrix` has a huge leverage."""
-    unused = raw_design(matrix, None, False).column_squares(jnp.ones(matrix.shape[0])) == 0
+    unused = matrix.design().column_squares(jnp.ones(matrix.shape[0])) == 0
     probes = dot(white.basis * jnp.where(white.kept, 1, _NEW_DIRECTION), mix)
     return Frame(white._replace(gain=jnp.where(unused, _NEW_COLUMN, white.gain)), probes, intercept)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sketchjax.regression.loss_forms import is_linear_program
-from sketchjax.regression.task import Task, objective
+from sketchjax.regression.problem import RegressionProblem
 from sketchjax.status import Status
 from sketchjax.stream.calibration import calibrate
 from sketchjax.stream.equations import Focus, Point, cost, focus_on, has_s_estimate, measure
@@ -27,7 +27,7 @@ from sketchjax.stream.rows import (
     count,
     padded,
     stacked,
-    target_tasks,
+    target_problems,
     to_device,
 )
 from sketchjax.stream.sample_fit import Answer
@@ -43,9 +43,9 @@ _CONFIRMATIONS = 4
 def refine_by_samples(
     rng: np.random.Generator,
     source: Source,
-    model: Task,
+    model: RegressionProblem,
     pilot: Pilot,
-    solve: Callable[[int, Task, Point], Answer],
+    solve: Callable[[int, RegressionProblem, Point], Answer],
     answers: dict[int, Answer],
     tol: float,
     max_steps: int,
@@ -60,29 +60,33 @@ def refine_by_samples(
     filled = 0.6 if kinked else 0.9
     answers, standstills = dict(answers), dict.fromkeys(answers, 0)
 
-    def prepare(j: int, task: Task) -> None:
+    def prepare(j: int, problem: RegressionProblem) -> None:
         if kinked:
-            answers[j] = with_duals(task, frame, answers[j], functools.partial(solve, j))
+            answers[j] = with_duals(problem, frame, answers[j], functools.partial(solve, j))
         share = pilot.size / pilot.present[j] / len(answers)
-        foci[j] = jax.device_get(focus_on(task, frame, answers[j].point, share, pilot.present[j]))
+        foci[j] = jax.device_get(
+            focus_on(problem, frame, answers[j].point, share, pilot.present[j])
+        )
 
-    def advance(j: int, task: Task, r: Any, certain: Any, totals: Any) -> bool:
+    def advance(j: int, problem: RegressionProblem, r: Any, certain: Any, totals: Any) -> bool:
         """Step to the optimum of the calibrated sample, and say whether that ends it."""
         focus, (sums, exact_cost) = foci[j], jax.tree.map(lambda total: total[j], totals)
-        task = task.replace(weights=calibrate(task, frame, r, certain, focus, sums))
-        answer = solve(j, task, Point(focus.point.xs[0 if kinked else -1][None], focus.point.scale))
-        if has_s_estimate(task) and has_changed_optimum(focus.point, answer):
-            answer = continued(task, focus.point, answer, functools.partial(solve, j))
-        still, flat, before = _compare(task, frame, r, focus, answer.point, *limits)
+        problem = problem.replace(weights=calibrate(problem, frame, r, certain, focus, sums))
+        answer = solve(
+            j, problem, Point(focus.point.xs[0 if kinked else -1][None], focus.point.scale)
+        )
+        if has_s_estimate(problem) and has_changed_optimum(focus.point, answer):
+            answer = continued(problem, focus.point, answer, functools.partial(solve, j))
+        still, flat, before = _compare(problem, frame, r, focus, answer.point, *limits)
         answers[j] = answer._replace(cost=exact_cost + (answer.cost - np.asarray(before)))
         if answer.status >= Status.NONFINITE:
             return True
         if flat and not still:
             answers[j] = answer._replace(point=focus.point, cost=exact_cost)
-        prepare(j, task)
+        prepare(j, problem)
         standstills[j] = standstills[j] + 1 if still or flat else 0
         if kinked and 0 < standstills[j] < _CONFIRMATIONS:
-            return not in_doubt(task, frame, r, certain, focus, answers[j].point)
+            return not in_doubt(problem, frame, r, certain, focus, answers[j].point)
         return standstills[j] > 0
 
     def take_step(step: int) -> None:
@@ -94,36 +98,36 @@ def refine_by_samples(
         reservoir = Reservoir(rng, pilot.size, threshold=filled * claims / pilot.size)
         rows, totals = _survey(reservoir, source, model, frame, each)
         filled *= max(count(rows) / pilot.size, 0.5) ** 2
-        task_of = target_tasks(model, rows, pilot.size)
+        problem_of = target_problems(model, rows, pilot.size)
         r, certain = (
-            padded(part, task_of(0).shape[0]) for part in (rows["r"], rows["chance"] == 1)
+            padded(part, problem_of(0).shape[0]) for part in (rows["r"], rows["chance"] == 1)
         )
         if step == 1:
-            weights = sum(_robust_weights(task_of(j), r[:, j], foci[j]) for j in foci)
-            frame = reweighted(rng, frame, task_of(0).matrix, weights)
+            weights = sum(_robust_weights(problem_of(j), r[:, j], foci[j]) for j in foci)
+            frame = reweighted(rng, frame, problem_of(0).matrix, weights)
         for j in list(foci):
-            if advance(j, task_of(j), r[:, j], certain, totals):
+            if advance(j, problem_of(j), r[:, j], certain, totals):
                 settled[j] = step
                 del foci[j]
 
-    first_task = target_tasks(model, pilot.rows, pilot.size)
+    first_problem = target_problems(model, pilot.rows, pilot.size)
     for j in answers:
-        prepare(j, first_task(j))
-    del first_task
+        prepare(j, first_problem(j))
+    del first_problem
     for step in range(1, max_steps + 1):
         if foci:
             take_step(step)
     return answers, settled
 
 
-def _robust_weights(task: Task, r: np.ndarray, focus: Focus) -> np.ndarray:
+def _robust_weights(problem: RegressionProblem, r: np.ndarray, focus: Focus) -> np.ndarray:
     """Under these, large rows with large residuals do not hide the leverage of the others."""
-    weights = np.asarray(task.weights)
+    weights = np.asarray(problem.weights)
     return weights / weights.sum() / (1 + np.abs(r[:, 0]) / focus.typical)
 
 
 def _survey(
-    reservoir: Reservoir, source: Source, model: Task, frame: Frame, foci: list[Focus]
+    reservoir: Reservoir, source: Source, model: RegressionProblem, frame: Frame, foci: list[Focus]
 ) -> tuple[Rows, Any]:
     """One pass: a sample with its residuals "r", and each target's sums and cost."""
     totals, (model, focus) = None, jax.device_put((model, stacked(foci)))
@@ -139,32 +143,38 @@ def _survey(
 
 @jax.jit
 def _compare(
-    task: Task, frame: Frame, r: jax.Array, focus: Focus, new: Point, tol: float, coarseness: float
+    problem: RegressionProblem,
+    frame: Frame,
+    r: jax.Array,
+    focus: Focus,
+    new: Point,
+    tol: float,
+    coarseness: float,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Whether the step is too short to matter, whether it gains nothing, and the cost before it."""
-    assert task.weights is not None
-    design, old, weights = frame.design(task.matrix), focus.point, task.weights
+    assert problem.weights is not None
+    design, old, weights = frame.design(problem.matrix), focus.point, problem.weights
     moves = jnp.stack([design.times(x) for x in new.xs - old.xs[: len(new.xs)]])
     lengths = jnp.sqrt((weights * (moves / focus.typical) ** 2).sum(1) / weights.sum())
-    unit = old.scale / focus.typical if task.estimates_scale else 1
+    unit = old.scale / focus.typical if problem.estimates_scale else 1
     allowed = jnp.maximum(tol * unit, coarseness * focus.level / focus.typical)
     still = lengths[0] <= allowed
-    if task.estimates_scale:
+    if problem.estimates_scale:
         still &= jnp.abs(new.scale - old.scale) <= allowed * focus.typical
     if len(lengths) > 1:
         # The S-scale is stationary in the S-estimate.
         still &= lengths[1] ** 2 <= allowed * jnp.maximum(unit, allowed)
     flat = jnp.zeros((), bool)
-    if is_linear_program(task.loss):
+    if is_linear_program(problem.loss):
         # Clipping leaves the difference as it is, and keeps outliers from rounding it away.
         near = jnp.clip(r[:, 0], -jnp.abs(moves[0]), jnp.abs(moves[0]))
         before, after = (
-            objective(task, residual, design.to_coefficients(point.xs[0])[0], old.scale)
+            problem.objective(residual, design.to_coefficients(point.xs[0])[0], old.scale)
             for residual, point in ((near, old), (near - moves[0], new))
         )
         flat = jnp.abs(before - after) <= _FLAT * (weights * jnp.abs(moves[0])).sum()
-        flat &= task.ridge is None or jnp.allclose(old.xs[0, :-1], new.xs[0, :-1], tol, tol)
-    return still, flat, cost(task, r[:, 0], old.scale)
+        flat &= problem.penalty is None or jnp.allclose(old.xs[0, :-1], new.xs[0, :-1], tol, tol)
+    return still, flat, cost(problem, r[:, 0], old.scale)
 
 
 def has_changed_optimum(old: Point, new: Answer) -> bool:
@@ -177,9 +187,12 @@ def has_changed_optimum(old: Point, new: Answer) -> bool:
 
 
 def continued(
-    task: Task, old: Point, new: Answer, solve: Callable[[Task, Point], Answer]
+    problem: RegressionProblem,
+    old: Point,
+    new: Answer,
+    solve: Callable[[RegressionProblem, Point], Answer],
 ) -> Answer:
     """`new`, with an M-step that starts from the last one, and so stays near its optimum."""
     (_, s_estimate), scale = new.point
-    found = solve(task.replace(scale=scale), Point(old.xs[:1], scale))
+    found = solve(problem.replace(scale=scale), Point(old.xs[:1], scale))
     return found._replace(point=Point(np.stack([found.point.xs[0], s_estimate]), scale))

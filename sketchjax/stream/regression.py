@@ -12,8 +12,8 @@ from sketchjax.arguments.options import as_flag, as_max_steps, as_number, earlie
 from sketchjax.arguments.probing import as_given
 from sketchjax.core.boundary import public
 from sketchjax.losses import Huber, Loss
-from sketchjax.regression.fit import Fit
-from sketchjax.regression.task import Estimate
+from sketchjax.regression.arguments import ridge_of
+from sketchjax.regression.fit import Estimate, Fit
 from sketchjax.status import Status, report
 from sketchjax.stream.arguments import as_in_memory, check_layout, make_model
 from sketchjax.stream.pilot import first_pass, sample_size
@@ -80,7 +80,7 @@ def regress(
         source.open()
         if init is not None:
             check_layout(earlier_result(init, Fit, "regress"), source, "init")
-        if not all(map(in_range, (model.ridge, model.scale, tol), ("ridge", "scale", "tol"))):
+        if not all(map(in_range, (ridge_of(model), model.scale, tol), ("ridge", "scale", "tol"))):
             source.faults[:] = Status.BAD_PARAMETER
         rng = generator(key)
         pilot = first_pass(
@@ -106,7 +106,7 @@ def regress(
         stacked(list(estimates.values()), -1) if source.target_shape else estimates[0]
     )
     report(estimate.status, "stream.regress", throw=throw)
-    ridge = np.zeros(()) if model.ridge is None else model.ridge
+    ridge = ridge_of(model)
     fitted: tuple = (
         as_given(model.loss),
         ridge,

@@ -12,7 +12,7 @@ from sketchjax.arguments.padding import padded_sparse
 from sketchjax.core.transfer import aligned_empty
 from sketchjax.operators.dense import Dense
 from sketchjax.operators.sparse import Sparse
-from sketchjax.regression.task import Task
+from sketchjax.regression.problem import RegressionProblem
 
 #: Arrays of one length. "A" is dense or CSR. "b" and "w" have a column for each target.
 Rows = dict[str, Any]
@@ -105,8 +105,10 @@ def computed(chunks: Iterable[Rows], compute: Callable[[Rows], Any]) -> Iterator
     yield from jax.device_get(waiting)
 
 
-def target_tasks(model: Task, rows: Rows, length: int) -> Callable[[int], Task]:
-    """The task of any one target on these rows, padded to `length`."""
+def target_problems(
+    model: RegressionProblem, rows: Rows, length: int
+) -> Callable[[int], RegressionProblem]:
+    """The problem of any one target on these rows, padded to `length`."""
     matrix, b, w = to_device(rows, length, "b", "w")
     matrix = jax.device_put(matrix)
     return lambda target: model.replace(matrix=matrix, b=b[:, target], weights=w[:, target])

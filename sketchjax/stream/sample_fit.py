@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 
-from sketchjax.operators.dense import Dense
+from sketchjax.regression.fit import Start
 from sketchjax.regression.loss_forms import is_linear_program
+from sketchjax.regression.problem import RegressionProblem
 from sketchjax.regression.search import Options, search
-from sketchjax.regression.task import Start, Task
 from sketchjax.stream.equations import Point, cost, has_s_estimate, residuals
 from sketchjax.stream.pilot import Frame
 
@@ -26,13 +26,13 @@ class Answer(NamedTuple):
     status: Any
 
 
-def independent_columns(model: Task, frame: Frame) -> np.ndarray | None:
+def independent_columns(model: RegressionProblem, frame: Frame) -> np.ndarray | None:
     """A mask of columns that span the rest, to the precision of the data, or None for all."""
     width, null = (
         len(frame.white.gain),
         np.asarray(frame.white.basis)[:, ~np.asarray(frame.white.kept)],
     )
-    if model.ridge is not None or not null.size:
+    if model.penalty is not None or not null.size:
         return None
     mask = np.ones(width, bool)
     mask[scipy.linalg.qr(null[:width].T, mode="r", pivoting=True)[1][: null.shape[1]]] = False
@@ -41,24 +41,28 @@ def independent_columns(model: Task, frame: Frame) -> np.ndarray | None:
 
 @jax.jit
 def fit_sample(
-    key: jax.Array, task: Task, frame: Frame, columns: Any, count: float, start: Point
+    key: jax.Array,
+    problem: RegressionProblem,
+    frame: Frame,
+    columns: Any,
+    count: float,
+    start: Point,
 ) -> Answer:
-    """The optimum in `columns`, where the weights of `task` stand for `count` observations."""
-    assert task.weights is not None
-    design, matrix = frame.design(task.matrix), task.matrix
-    if columns is None:
-        small = task
-    elif isinstance(matrix, Dense):
-        small = task.replace(matrix=Dense(matrix.values * columns))
-    else:
-        small = task.replace(matrix=matrix.with_values(matrix.values * columns[matrix.columns]))
-    if has_s_estimate(task):
+    """The optimum in `columns`, where the weights of `problem` stand for `count` observations."""
+    assert problem.weights is not None
+    design = frame.design(problem.matrix)
+    small = (
+        problem
+        if columns is None
+        else problem.replace(matrix=problem.matrix.scale_columns(columns))
+    )
+    if has_s_estimate(problem):
         # The S-scale reads the degrees of freedom from the weights.
-        factor = count / task.weights.sum()
-        ridge = None if task.ridge is None else task.ridge * factor
-        small = small.replace(weights=task.weights * factor, ridge=ridge)
+        factor = count / problem.weights.sum()
+        penalty = problem.penalty and problem.penalty.times(factor)
+        small = small.replace(weights=problem.weights * factor, penalty=penalty)
     given = Start(*design.to_coefficients(start.xs[0]), start.scale)
-    tol = None if is_linear_program(task.loss) else jnp.asarray(_TOL)
+    tol = None if is_linear_program(problem.loss) else jnp.asarray(_TOL)
     found = search(key, small, Options(start=given, tol=tol))
 
     # Measured from the frame's centre, so that a large offset cancels no digits.
@@ -67,5 +71,5 @@ def fit_sample(
     xs = [found.x] if found.s_estimate is None else [found.x, found.s_estimate]
     xs = [centred.from_coefficients(*own.to_coefficients(x)) for x in xs]
     point = Point(jnp.stack(xs), found.scale)
-    value = cost(task, residuals(task, design, point)[:, 0], point.scale)
+    value = cost(problem, residuals(problem, design, point)[:, 0], point.scale)
     return Answer(point, value, jnp.minimum(found.rank, frame.white.kept.sum()), found.status)

@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 from sketchjax.arguments.data import check_row_order
 from sketchjax.core.boundary import callers_settings, under
 from sketchjax.core.internals import is_eager
-from sketchjax.core.precision import host_precision
+from sketchjax.core.transfer import host_precision
 from sketchjax.regression.inference.api import cluster_labels
 from sketchjax.stream.layout import Layout
 from sketchjax.stream.rows import Rows, count, regroup, take

@@ -8,16 +8,16 @@ import numpy as np
 import scipy.sparse
 
 from sketchjax.losses import traits_of
-from sketchjax.regression.fit import Fit
+from sketchjax.regression.fit import Estimate, Fit
 from sketchjax.regression.loss_forms import is_linear_program
-from sketchjax.regression.task import Estimate, Task
+from sketchjax.regression.problem import RegressionProblem
 from sketchjax.status import Status
 from sketchjax.stream.arguments import standardised
 from sketchjax.stream.equations import Point, has_median
 from sketchjax.stream.least_squares import refine_least_squares
 from sketchjax.stream.pilot import Pilot
 from sketchjax.stream.refinement import refine_by_samples
-from sketchjax.stream.rows import DOUBLE, target_tasks
+from sketchjax.stream.rows import DOUBLE, target_problems
 from sketchjax.stream.sample_fit import Answer, fit_sample, independent_columns
 from sketchjax.stream.source import Source
 
@@ -36,7 +36,7 @@ def fit_stream(
     key: jax.Array,
     rng: np.random.Generator,
     source: Source,
-    model: Task,
+    model: RegressionProblem,
     pilot: Pilot,
     targets: list[int],
     init: Fit | None,
@@ -48,9 +48,9 @@ def fit_stream(
     assert frame is not None
     columns = independent_columns(model, frame)
 
-    def solve(target: int, task: Task, start: Point) -> Answer:
+    def solve(target: int, problem: RegressionProblem, start: Point) -> Answer:
         return jax.device_get(
-            fit_sample(key, task, frame, columns, pilot.observations[target], start)
+            fit_sample(key, problem, frame, columns, pilot.observations[target], start)
         )
 
     if max_steps and traits_of(model.loss).quadratic:
@@ -69,10 +69,15 @@ def fit_stream(
 
 
 def _first_answers(
-    model: Task, pilot: Pilot, solve: Any, targets: list[int], init: Fit | None, refined: bool
+    model: RegressionProblem,
+    pilot: Pilot,
+    solve: Any,
+    targets: list[int],
+    init: Fit | None,
+    refined: bool,
 ) -> dict[int, Answer]:
     assert pilot.frame is not None
-    task_of, answers = target_tasks(model, pilot.rows, pilot.size), {}
+    problem_of, answers = target_problems(model, pilot.rows, pilot.size), {}
     xs, scales = np.full((len(pilot.total), len(pilot.frame.probes)), np.nan), 0 * pilot.total
     if init is not None:
         xs, scales = (
@@ -82,7 +87,7 @@ def _first_answers(
     for j in targets:
         given, usable = Point(xs[j][None], scales[j]), np.isfinite(xs[j]).all()
         # The solver ignores a start of NaN, so one program serves all its steps.
-        answers[j] = solve(j, task_of(j), given)
+        answers[j] = solve(j, problem_of(j), given)
         if refined and usable and model.loss.convex:
             scale = scales[j] if has_median(model) and scales[j] > 0 else answers[j].point.scale
             answers[j] = answers[j]._replace(point=Point(given.xs, scale))
@@ -101,14 +106,19 @@ def _typical_sizes(pilot: Pilot) -> np.ndarray:
 
 
 def _estimate(
-    source: Source, model: Task, pilot: Pilot, answer: Answer, steps: Any, settled: bool
+    source: Source,
+    model: RegressionProblem,
+    pilot: Pilot,
+    answer: Answer,
+    steps: Any,
+    settled: bool,
 ) -> Estimate:
     """An answer in the caller's units."""
     assert pilot.frame is not None
     if answer.status >= Status.NONFINITE:
         return failed(source.width, int(answer.status))
     white, x, status = jax.device_get(pilot.frame.white), answer.point.xs[0], int(answer.status)
-    if model.ridge is None and not white.kept.all():
+    if model.penalty is None and not white.kept.all():
         null, spread = white.basis[:, ~white.kept], pilot.spread * white.gain
         spread = np.where(spread > 1e-6, spread, 1)
         scaled = null[: source.width] * spread[:, None]
@@ -121,7 +131,7 @@ def _estimate(
     if model.estimates_scale and answer.point.scale <= 2 * np.finfo(source.dtype).eps * size:
         status = status or Status.EXACT_FIT
     scale = 1.0 if model.loss.scale_free else answer.point.scale * (status != Status.EXACT_FIT)
-    cost = answer.cost + (0 if model.ridge is None else model.ridge * (coef @ coef) / 2)
+    cost = answer.cost + (0 if model.penalty is None else model.penalty(coef))
     fields = (
         coef,
         intercept,

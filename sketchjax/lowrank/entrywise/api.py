@@ -13,19 +13,19 @@ from sketchjax.arguments.options import as_flag, earlier_result, matrix_and_rank
 from sketchjax.arguments.probing import Probed, as_given, findings_of
 from sketchjax.core.boundary import public
 from sketchjax.core.internals import is_traced
-from sketchjax.core.precision import host_precision
 from sketchjax.core.products import dot, transposed_dot
 from sketchjax.core.programs import jit_on_any_mesh
 from sketchjax.core.tracing import pytree, select, static
+from sketchjax.core.transfer import host_precision
+from sketchjax.linalg.scale import median_scale
 from sketchjax.losses import L1, Loss, traits_of
-from sketchjax.lowrank import descent, stationary
-from sketchjax.lowrank.entrywise import column_search, enumeration, preparation
+from sketchjax.lowrank import alternating, stationary
+from sketchjax.lowrank.entrywise import column_search, preparation, stable
 from sketchjax.lowrank.entrywise.entries import Block, Entries
 from sketchjax.lowrank.entrywise.factors import Factorisation, Factors, balanced, fit_rows
 from sketchjax.lowrank.entrywise.finish import objective, regressed
 from sketchjax.lowrank.entrywise.multistart import best_local_optimum
-from sketchjax.lowrank.entrywise.stable_start import sketched_factors
-from sketchjax.lowrank.goal import Goal, Options, spread_of
+from sketchjax.lowrank.goal import Goal, Request
 from sketchjax.lowrank.results import Names, describe, multiplied_out, on_new_rows, transposed
 from sketchjax.lowrank.triplets import small_svd, spanning, stable_signs
 from sketchjax.status import HasStatus, Status, gated, nan_if_failed, report
@@ -158,7 +158,7 @@ def robust_low_rank(
     check_entry_order({"A": A, "weights": weights})
     with matrix_and_rank(A, rank) as (matrix, rank, to_caller):
         entries = Entries(matrix, preparation.as_weights(weights, matrix))
-        options = Options.checked(loss, scale, tol, max_steps, matrix.dtype, throw)
+        options = Request.checked(loss, scale, tol, max_steps, matrix.dtype, throw)
         refine, start = as_flag(refine, "refine"), None
         if init is None:
             method = _checked_method(method, options.loss, refine, matrix, rank)
@@ -193,7 +193,7 @@ def _checked_method(method: Any, loss: Loss, refine: bool, matrix: Matrix, rank:
     if method == "enumerate":
         if p is None or p >= 2:
             raise ValueError(f'method="enumerate" needs L1 or Lp with p < 2, got {loss!r}')
-        enumeration.check_work(matrix.shape, rank)
+        stable.check_work(matrix.shape, rank)
     if method is None and (traits.counting or not refine):
         return "sketch" if p is not None and 1 <= p < 2 else "columns"
     return method
@@ -211,13 +211,15 @@ def _named_start(
     method: str,
     counting: bool,
     final: bool,
-) -> descent.Solution:
+) -> alternating.Solution:
     """An algorithm's own answer. Unless it is `final`, its last regression need not be exact."""
     fixed, fixed_goal = lax.stop_gradient((entries, goal))
     if method == "sketch":
         cost = preparation.start_cost(fixed_goal, counting)
-        point = sketched_factors(key, entries, fixed_goal, cost, rank, final)
-        return descent.Solution(point, goal.typical, goal.typical, jnp.int32(0), jnp.asarray(True))
+        point = stable.sketched_factors(key, entries, fixed_goal, cost, rank, final)
+        return alternating.Solution(
+            point, goal.typical, goal.typical, jnp.int32(0), jnp.asarray(True)
+        )
     if method == "columns":
         thin_key, key = jax.random.split(key)
         columns = column_search.thinned(thin_key, fixed.T, fixed_goal, rank, counting)
@@ -226,14 +228,16 @@ def _named_start(
             column_search.best_subset(key, columns, fixed_goal, rank, counting)
         ).values
     else:
-        chosen = enumeration.enumerated_basis(key, entries, goal, rank).T
+        chosen = stable.enumerated_basis(key, entries, goal, rank).T
     if final or counting:
         sample = entries.sample(preparation.sample_size(goal.loss))
         found = regressed(key, Factorisation(entries, sample), chosen, goal, counting)
     else:
         basis = column_search.orthogonalised(chosen)[0]
         point = Factors(basis, fit_rows(entries, basis, *preparation.provisional(goal), 20))
-        found = descent.Solution(point, goal.typical, goal.typical, jnp.int32(0), jnp.asarray(True))
+        found = alternating.Solution(
+            point, goal.typical, goal.typical, jnp.int32(0), jnp.asarray(True)
+        )
     return found._replace(point=_swapped(found.point, method == "columns"))
 
 
@@ -241,7 +245,7 @@ def _named_start(
 def _robust_low_rank(
     key: jax.Array,
     entries: Entries,
-    options: Options,
+    options: Request,
     init: Factors | None,
     rank: int,
     method: str | None,
@@ -259,9 +263,9 @@ def _robust_low_rank(
         found = _named_start(key, upright, aim, rank, method, counting, not refine)
         point = start = _swapped(found.point, flip)
     if not refine:
-        spread = spread_of(*problem.residuals(point)[:2], goal.typical)
+        spread = median_scale(*problem.residuals(point)[:2], goal.typical)
         found = found._replace(spread=spread, level=goal.level(spread, goal.typical))
-        code, level = descent.final_status(code, found, goal), found.level
+        code, level = alternating.final_status(code, found, goal), found.level
     else:
         if init is not None:
             right, left = (jnp.nan_to_num(a).astype(entries.dtype) for a in lax.stop_gradient(init))
@@ -269,9 +273,11 @@ def _robust_low_rank(
         if init is None and (method is None or counting):
             found = best_local_optimum(key, fixed, fixed_goal, rank)
         else:
-            found = descent.descend(fixed, fixed_goal, balanced(start), 1 if init is None else 0)
+            found = alternating.alternate(
+                fixed, fixed_goal, balanced(start), 1 if init is None else 0
+            )
             found = found._replace(point=balanced(found.point))
-        code = descent.final_status(code, found, goal)
+        code = alternating.final_status(code, found, goal)
         problem, goal = gated(code < int(Status.NONFINITE), (problem, goal))
         point, level = stationary.with_level(problem, goal, found.point, found.level)
         if counting and init is None:
@@ -289,7 +295,7 @@ def _robust_low_rank(
     total = objective(problem.entries, point, goal, level, counting, optimal)
     left, right = _principal(_swapped(point, flip), None if init is None else init.right)
     threshold = _OUTLIER_SPREADS * lax.stop_gradient(found.spread) * unit
-    arrays = left * unit, right, total, goal.reported_scale(level, unit), threshold
+    arrays = left * unit, right, total, goal.scale_in(level, unit), threshold
     rule = _Rule(goal, level, unit)  # type: ignore[arg-type]
     return LowRank(*nan_if_failed(code, arrays), found.steps, code, rule)
 

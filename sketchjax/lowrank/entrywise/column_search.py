@@ -1,6 +1,5 @@
 """Column subset selection for entrywise losses. `columns` is the transposed matrix throughout."""
 
-import dataclasses
 import itertools
 import math
 
@@ -56,7 +55,7 @@ def fewest_mismatches(key: jax.Array, columns: Entries, basis: jax.Array, goal: 
         noise = jnp.abs(gaussian(key, trials, n, basis.dtype))
         subsets = lax.top_k(jnp.where(leverage > 0, noise, -1), min(width, n))[1]
     inverses = jnp.linalg.pinv(basis[subsets])
-    exact = dataclasses.replace(goal, tol=jnp.zeros_like(goal.tol))
+    exact = goal.replace(tol=jnp.zeros_like(goal.tol))
     smooth = fit_rows(columns, basis, *provisional(exact), 8 * basis.dtype.itemsize)
 
     def visit(block: Block, smooth: jax.Array) -> tuple[None, jax.Array]:
@@ -90,7 +89,7 @@ def _column_costs(
 def thinned(key: jax.Array, columns: Entries, goal: Goal, rank: int, counting: bool) -> Entries:
     """For long columns, a weighted sample of their entries that is enough to compare draws."""
     (d, n), count = columns.shape, max(256, 30 * rank)
-    if n < 4 * count or count * d > 4 * columns.matrix.values.size:
+    if n < 4 * count or count * d > 4 * columns.matrix.stored:
         return columns
     cost = start_cost(goal, counting)
 

@@ -12,11 +12,11 @@ from sketchjax.core.boundary import public
 from sketchjax.core.programs import jit_on_any_mesh
 from sketchjax.core.tracing import pytree
 from sketchjax.losses import L1, Loss, traits_of
-from sketchjax.lowrank import descent
+from sketchjax.lowrank import alternating
 from sketchjax.lowrank.entrywise import column_search, preparation
 from sketchjax.lowrank.entrywise.entries import Entries
 from sketchjax.lowrank.entrywise.finish import objective, regressed
-from sketchjax.lowrank.goal import Options
+from sketchjax.lowrank.goal import Request
 from sketchjax.lowrank.results import describe
 from sketchjax.status import HasStatus, nan_if_failed, report
 
@@ -71,7 +71,7 @@ def select_columns(
         size = column_search.default_size(d, rank) if size is None else as_size(size, "size", rank)
         if size > d:
             raise ValueError(f"size must be at most the {d} columns of A, got {size}")
-        options = Options.checked(loss, scale, tol, max_steps, matrix.dtype, throw)
+        options = Request.checked(loss, scale, tol, max_steps, matrix.dtype, throw)
         result = _select_columns(key, matrix, options, rank, size)
         report(result.status_code, "select_columns", throw=throw)
         return to_caller(result)
@@ -79,7 +79,7 @@ def select_columns(
 
 @jit_on_any_mesh(3, 4)
 def _select_columns(
-    key: jax.Array, matrix: Matrix, options: Options, rank: int, size: int
+    key: jax.Array, matrix: Matrix, options: Request, rank: int, size: int
 ) -> Columns:
     counting, (thin_key, key) = traits_of(options.loss).counting, jax.random.split(key)
     problem, goal, code = preparation.prepared(Entries(matrix).T, options)
@@ -87,11 +87,11 @@ def _select_columns(
     columns = column_search.thinned(thin_key, columns, fixed_goal, rank, counting)
     indices = column_search.select(key, columns, fixed_goal, rank, size, counting)
     found = regressed(key, problem, problem.entries.take(indices).values, goal, counting)
-    code = descent.final_status(code, found, goal)
+    code = alternating.final_status(code, found, goal)
     # Chosen columns may depend on each other. Each still stands for itself.
     coef = found.point.left.at[indices].set(jnp.eye(size, dtype=matrix.dtype))
     total = objective(
         problem.entries, found.point._replace(left=coef), goal, found.level, counting, (False, True)
     )
-    scale = goal.reported_scale(found.level, problem.entries.unit)
+    scale = goal.scale_in(found.level, problem.entries.unit)
     return Columns(indices, *nan_if_failed(code, (coef.T, total, scale)), code)

@@ -15,8 +15,6 @@ from sketchjax.core.loops import sweep
 from sketchjax.core.products import dot, transposed_dot
 from sketchjax.core.tracing import pytree
 from sketchjax.core.tuning import block_length
-from sketchjax.operators.dense import Dense
-from sketchjax.operators.sparse import Sparse
 
 
 class Block(NamedTuple):
@@ -40,7 +38,10 @@ class Sample(NamedTuple):
 
 @pytree
 class Entries:
-    """matrix/unit, with weights/weight_unit. Zeros that are not stored are entries too."""
+    """matrix/unit, with weights/weight_unit. Zeros that are not stored are entries too.
+
+    In products, a missing entry is zero.
+    """
 
     matrix: Matrix
     weights: Matrix | None = None
@@ -57,10 +58,9 @@ class Entries:
 
     @property
     def T(self) -> "Entries":
-        def flip(matrix: Any) -> Any:
-            return Dense(matrix.values.T) if isinstance(matrix, Dense) else matrix and matrix.T
-
-        return dataclasses.replace(self, matrix=flip(self.matrix), weights=flip(self.weights))
+        return dataclasses.replace(
+            self, matrix=self.matrix.T, weights=self.weights and self.weights.T
+        )
 
     def _block(self, values: Any, weights: Any, fresh: jax.Array | None = None) -> Block:
         fresh = (jnp.ones(len(values)) if fresh is None else fresh)[:, None].astype(self.dtype)
@@ -81,13 +81,13 @@ class Entries:
         Otherwise dense data is one block, whose gradient is then written only once.
         """
         (n, d), matrices = self.shape, (self.matrix, self.weights)
-        stored = [m.values.size for m in matrices if isinstance(m, Sparse)]
+        stored = [m.stored for m in matrices if m is not None and not m.has_cheap_rows]
         # Filling a sparse block reads every stored entry, so it should hold at least as many.
         length = block_length(n, d + (extra or 0), self.dtype, at_least=sum(stored) // d + 16)
         length = n if extra is None and not stored else min(length, n)
 
         def at(_: Any, offset: jax.Array, fresh: jax.Array | None) -> tuple[Any, Any]:
-            values, weights = (m and _rows(m, offset, length) for m in matrices)
+            values, weights = (m and m.block(offset, length) for m in matrices)
             parts = jax.tree.map(lambda array: rows_at(array, offset, length), per_row)
             return visit(self._block(values, weights, fresh), *parts)[::-1]
 
@@ -95,12 +95,9 @@ class Entries:
         return sweep(at, jnp.arange(n), length)[::-1]
 
     def times(self, x: jax.Array) -> jax.Array:
-        """self @ x, with zero for missing entries."""
         return self.fold(lambda block: (None, dot(block.values, x)))[1]
 
     def transposed_times(self, y: jax.Array) -> jax.Array:
-        """self.T @ y, likewise."""
-
         def visit(block: Block, y: jax.Array) -> tuple[jax.Array, None]:
             return transposed_dot(block.values, y * block.fresh), None
 
@@ -139,11 +136,3 @@ class Entries:
             )
 
         return self.fold(visit, places)[1]
-
-
-def _rows(matrix: Matrix, start: jax.Array, length: int) -> jax.Array:
-    if isinstance(matrix, Dense):
-        return rows_at(matrix.values, start, length)
-    local = jnp.where(matrix.rows < start, length, matrix.rows - start)
-    block = jnp.zeros((length, matrix.shape[1]), matrix.dtype)
-    return block.at[local, matrix.columns].add(matrix.values, mode="drop")

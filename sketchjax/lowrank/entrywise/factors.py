@@ -12,7 +12,8 @@ from sketchjax.core.products import dot, transposed_dot
 from sketchjax.core.tracing import pytree
 from sketchjax.linalg.cholesky import solve_many
 from sketchjax.linalg.orthonormal import orthonormal, tall_svd
-from sketchjax.lowrank.descent import Move, Residuals
+from sketchjax.linalg.rank import is_resolved
+from sketchjax.lowrank.alternating import Move, Residuals
 from sketchjax.lowrank.entrywise.entries import Block, Entries, Sample
 from sketchjax.lowrank.goal import Goal
 
@@ -159,10 +160,7 @@ class Factorisation:
     ) -> Callable[[Factors], Factors]:
         if self.basis is None:
             # Components that hold only rounding errors have no derivative.
-            sizes = jnp.abs(point.left).max(0)
-            point = point._replace(
-                left=point.left * (sizes > 16 * jnp.finfo(sizes.dtype).eps * sizes.max())
-            )
+            point = point._replace(left=point.left * is_resolved(jnp.abs(point.left).max(0)))
         grams = self._sums(point, goal, level, 1)
         return lambda change: jax.tree.map(_solve, grams, change)
 

@@ -8,16 +8,17 @@ from jax import lax
 
 from sketchjax.core.internals import standard_promotion
 from sketchjax.core.products import dot, transposed_dot
-from sketchjax.lowrank import descent, stationary
+from sketchjax.linalg.scale import median_scale
+from sketchjax.lowrank import alternating, stationary
 from sketchjax.lowrank.entrywise import column_search, preparation
 from sketchjax.lowrank.entrywise.entries import Entries
 from sketchjax.lowrank.entrywise.factors import Factorisation, Factors, fit_rows
-from sketchjax.lowrank.goal import Goal, spread_of
+from sketchjax.lowrank.goal import Goal
 
 
 def regressed(
     key: jax.Array, problem: Factorisation, chosen: jax.Array, goal: Goal, counting: bool
-) -> descent.Solution:
+) -> alternating.Solution:
     """Each row of the problem as a differentiable mix of the rows of `chosen`."""
     fixed, fixed_goal = lax.stop_gradient((problem, goal))
     basis, back = column_search.orthogonalised(lax.stop_gradient(chosen))
@@ -26,11 +27,13 @@ def regressed(
         point = Factors(
             None, column_search.fewest_mismatches(key, fixed.entries, basis, fixed_goal)
         )
-        spread = spread_of(*fixed.residuals(point)[:2], goal.typical)
-        found = descent.Solution(point, goal.resolution, spread, jnp.int32(0), jnp.asarray(True))
+        spread = median_scale(*fixed.residuals(point)[:2], goal.typical)
+        found = alternating.Solution(
+            point, goal.resolution, spread, jnp.int32(0), jnp.asarray(True)
+        )
     else:
         start = fit_rows(fixed.entries, basis, *preparation.provisional(fixed_goal), 3)
-        found = descent.descend(fixed, fixed_goal, Factors(None, start), 1)
+        found = alternating.alternate(fixed, fixed_goal, Factors(None, start), 1)
         moving = Factorisation(problem.entries, problem.sample, transposed_dot(chosen, back))
         point, level = stationary.with_level(moving, goal, found.point, found.level)
         found = found._replace(level=level)

@@ -6,15 +6,13 @@ components of the best fit so far, and clips what they leave over. That frees co
 block of errors has captured.
 """
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from sketchjax.core.products import dot, transposed_dot
 from sketchjax.core.tracing import select
-from sketchjax.lowrank.descent import Solution, descend
+from sketchjax.lowrank.alternating import Solution, alternate
 from sketchjax.lowrank.entrywise.entries import Block, Entries
 from sketchjax.lowrank.entrywise.factors import Factorisation, Factors, balanced
 from sketchjax.lowrank.entrywise.preparation import equality_margin
@@ -23,7 +21,15 @@ from sketchjax.lowrank.svd import lanczos
 
 # The clip of each start, in typical entries. Zero marks a restart.
 _CLIPS = (2.0, 0.0, jnp.inf, 30.0, 0.0)
+_WIDE_CLIP = 3  # the start that repeats the plain SVD if it clips nothing
+# A restart clips at this many spreads, and at no less than this many times the rounding.
+_RESTART_SPREADS, _RESTART_ROUNDINGS = 2, 1e3
+# The first start ends the search only if its spread is within this many times the rounding.
+_EXACT_ROUNDINGS = 100
+# An error is gross beyond this many spreads.
 _GROSS = 5
+# Clipped entries keep their order within this share of the clip, so the larger spike comes first.
+_ORDER_MARGIN = 0.1
 
 
 def best_local_optimum(key: jax.Array, problem: Factorisation, goal: Goal, rank: int) -> Solution:
@@ -43,13 +49,13 @@ def best_local_optimum(key: jax.Array, problem: Factorisation, goal: Goal, rank:
 
     def attempt(state: tuple) -> tuple:
         best, number, _ = state
-        clip = jnp.where(clips[number] > 0, clips[number], 2 * best.spread + 1e3 * goal.resolution)
+        restart = _RESTART_SPREADS * best.spread + _RESTART_ROUNDINGS * goal.resolution
+        clip = jnp.where(clips[number] > 0, clips[number], restart)
         base = best.point._replace(left=best.point.left * (jnp.arange(rank) < kept[number]))
         clip = jnp.where(goal.robust, clip, jnp.inf)
         start, clipped = _clipped_svd(jax.random.fold_in(key, number), entries, base, clip)
-        # A clip that touches no entry would repeat the plain SVD.
-        steps = jnp.where((number == 3) & ~clipped, 0, goal.max_steps)
-        found = descend(problem, dataclasses.replace(goal, max_steps=steps), start, 1)
+        steps = jnp.where((number == _WIDE_CLIP) & ~clipped, 0, goal.max_steps)
+        found = alternate(problem, goal.replace(max_steps=steps), start, 1)
         found = found._replace(point=balanced(found.point))
 
         def cheaper() -> jax.Array:
@@ -58,7 +64,7 @@ def best_local_optimum(key: jax.Array, problem: Factorisation, goal: Goal, rank:
 
         best = select(lax.cond(number == 0, lambda: jnp.asarray(True), cheaper), found, best)
         enough = _scattered(entries, best, goal) & (
-            (number > 0) | (best.spread <= 100 * goal.resolution)
+            (number > 0) | (best.spread <= _EXACT_ROUNDINGS * goal.resolution)
         )
         return best, number + 1, enough | ~jnp.asarray(goal.robust) | (number == len(_CLIPS) - 1)
 
@@ -77,9 +83,8 @@ def _clipped_svd(
         fit = dot(left, base.right.T)
         r = block.values - fit
         r = r if block.weights is None else jnp.where(block.weights > 0, r, 0)
-        # Clipped entries keep their order, so that the larger of two spikes comes first.
         excess = jnp.maximum(jnp.abs(r) / clip, 1)
-        return fit + r / excess * jnp.where(excess > 1, 1.1 - 0.1 * lax.rsqrt(excess), 1), excess
+        return fit + r / excess * (1 + _ORDER_MARGIN * (1 - lax.rsqrt(excess))), excess
 
     def products(basis: jax.Array, _: None) -> tuple[jax.Array, jax.Array, None]:
         def visit(block: Block, left: jax.Array) -> tuple[tuple[jax.Array, jax.Array], None]:

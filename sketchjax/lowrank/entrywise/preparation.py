@@ -9,11 +9,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from sketchjax.arguments.data import Matrix, as_matrix
+from sketchjax.linalg.rank import unit_near
+from sketchjax.linalg.scale import median_scale
 from sketchjax.losses import L1, Loss, traits_of
-from sketchjax.lowrank.centered import unit_near
 from sketchjax.lowrank.entrywise.entries import Block, Entries
 from sketchjax.lowrank.entrywise.factors import Factorisation
-from sketchjax.lowrank.goal import Goal, Options, spread_of
+from sketchjax.lowrank.goal import Goal, Request
 from sketchjax.status import Status, gated, status_of, weight_failures
 
 #: The share of the residuals' spread over which a kink is rounded.
@@ -37,7 +38,7 @@ def sample_size(loss: Loss) -> int:
     return 1 << 13 if loss.scale_free else 1 << 16
 
 
-def prepared(entries: Entries, options: Options) -> tuple[Factorisation, Goal, jax.Array]:
+def prepared(entries: Entries, options: Request) -> tuple[Factorisation, Goal, jax.Array]:
     """The problem, its goal and a status. L0 is refined through L1, so that is its goal."""
     weights, failures = entries.weights, [options.invalid()]
     if weights is not None:
@@ -57,11 +58,11 @@ def prepared(entries: Entries, options: Options) -> tuple[Factorisation, Goal, j
     sample = entries.sample(sample_size(options.loss))
     values, mean = lax.stop_gradient(sample.values), total / jnp.maximum(count, 1) * 2.0**24
     mass = (values != 0) * (1 if sample.weights is None else sample.weights)
-    typical = spread_of(values, mass.astype(values.dtype), mean)
+    typical = median_scale(values, mass.astype(values.dtype), mean)
     typical = jnp.where((mass > 0).any(), typical, mean)
     unit = unit_near(typical)
     if traits_of(options.loss).counting:
-        options = options._replace(loss=L1())
+        options = options.replace(loss=L1())
     typical = jnp.where(typical > 0, typical / unit, 1)
     goal = Goal.of(options, unit, typical, ROUNDING, _KINKED_TOL)
     sample = sample._replace(values=sample.values / unit)
@@ -81,7 +82,7 @@ def mismatches(goal: Goal) -> Cost:
 def provisional(goal: Goal) -> tuple[Goal, jax.Array]:
     """A goal and a level for the starts, which run before any scale is known. They then use L1."""
     if goal.estimates_scale:
-        goal = dataclasses.replace(goal, loss=L1())
+        goal = goal.replace(loss=L1())
     return goal, goal.level(jnp.zeros_like(goal.typical), goal.typical)
 
 

@@ -16,10 +16,10 @@ from sketchjax.core.programs import jit_on_any_mesh
 from sketchjax.core.tracing import pytree, static, when
 from sketchjax.linalg.orthonormal import orthonormal
 from sketchjax.linalg.quantiles import weighted_median
+from sketchjax.linalg.rank import unit_near
 from sketchjax.losses import L1, Loss, traits_of
-from sketchjax.lowrank import descent, stationary
-from sketchjax.lowrank.centered import CenteredMatrix, unit_near
-from sketchjax.lowrank.goal import Goal, Options
+from sketchjax.lowrank import alternating, stationary
+from sketchjax.lowrank.goal import Goal, Request
 from sketchjax.lowrank.results import Names, coordinates, describe, on_new_rows
 from sketchjax.lowrank.subspace import preparation, search
 from sketchjax.lowrank.subspace.coreset import coreset_rows, default_size, moving_span
@@ -154,7 +154,7 @@ def _lifted(span: jax.Array | None, flat: Flat) -> Flat:
 def _robust_subspace(
     key: jax.Array,
     matrix: Matrix,
-    options: Options,
+    options: Request,
     init: tuple[jax.Array, jax.Array] | None,
     rank: int,
     center: bool,
@@ -164,8 +164,8 @@ def _robust_subspace(
     pivot_key, sample_key, coreset_key, search_key = jax.random.split(key, 4)
     unit, code = preparation.screened(matrix, options)
     matrix, options = gated(code == 0, matrix), options.only_if(code == 0)
-    pivot = preparation.medoid(pivot_key, CenteredMatrix(matrix, None, unit)) if center else None
-    rows, goal, lengths = preparation.prepared(CenteredMatrix(matrix, pivot, unit), options)
+    pivot = preparation.medoid(pivot_key, matrix.centred(None, unit)) if center else None
+    rows, goal, lengths = preparation.prepared(matrix.centred(pivot, unit), options)
     fixed, fixed_goal = lax.stop_gradient((rows, goal))
     size = default_size(rank, d)
     # A coreset that keeps half of the dimensions costs more than it saves.
@@ -181,7 +181,7 @@ def _robust_subspace(
     elif not (refine and squares):
         points = fixed if refine else rows
         # Refinement reads every row, so its coreset can come from a sample.
-        early = refine and count < n and count * d <= matrix.values.size
+        early = refine and count < n and count * d <= matrix.stored
         if early:
             points = preparation.sampled(sample_key, points, fixed_goal, lengths, count)
         if size < d or not early:
@@ -203,8 +203,8 @@ def _robust_subspace(
     elif goal.homogeneous and goal.may_be_steep:
         start = when(~(goal.robust | goal.steep), principal, start)
 
-    found = descent.descend(lax.stop_gradient(problem), fixed_goal, start, 0)
-    code = descent.final_status(code, found, goal)
+    found = alternating.alternate(lax.stop_gradient(problem), fixed_goal, start, 0)
+    code = alternating.final_status(code, found, goal)
     problem, rows, goal, span = gated(code < int(Status.NONFINITE), (problem, rows, goal, span))
     flat, level = stationary.with_level(problem, goal, found.point, found.level)
     flat = _lifted(span, flat)
@@ -228,7 +228,7 @@ def _described(
     basis = dot(flat.basis, small_svd(transposed_dot(Y * kept, Y)).V)
     basis *= stable_signs(lax.stop_gradient(basis), like)
     objective = jnp.where(goal.is_exact(level), 0, goal.objective(distances, level, unit).sum())
-    scale = goal.reported_scale(level, unit)
+    scale = goal.scale_in(level, unit)
     return basis, center, distances * unit, objective, scale, threshold * unit
 
 
@@ -247,7 +247,7 @@ def _distances(
     matrix: Matrix, center: jax.Array, basis: jax.Array, threshold: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     unit = unit_near(threshold)
-    Y, squares = Points.of(CenteredMatrix(matrix, center, unit)).project(Flat(basis, None))
+    Y, squares = Points.of(matrix.centred(center, unit)).project(Flat(basis, None))
     distances = safe_sqrt(squares) * unit
     # New rows may be longer than the fit's, or in a lower precision.
     size = jnp.abs(Y).sum(1) * unit

@@ -11,12 +11,12 @@ from sketchjax.arguments.options import matrix_and_rank
 from sketchjax.core.boundary import public
 from sketchjax.core.programs import jit_on_any_mesh
 from sketchjax.linalg.orthonormal import orthonormal
+from sketchjax.linalg.rank import is_resolved, unit_near
 from sketchjax.losses import L1, Loss, traits_of
-from sketchjax.lowrank.centered import CenteredMatrix, unit_near
-from sketchjax.lowrank.goal import Goal, Options
+from sketchjax.lowrank.goal import Goal, Request
 from sketchjax.lowrank.subspace import preparation
 from sketchjax.lowrank.subspace.points import Flat, Points, safe_sqrt
-from sketchjax.lowrank.svd.frobenius import default_sketch
+from sketchjax.lowrank.svd.frobenius import default_sketch, sketch_of
 from sketchjax.lowrank.triplets import small_svd
 from sketchjax.sketches.sampling.leverage import lewis_step
 from sketchjax.sketches.sampling.row_sample import draw
@@ -63,11 +63,11 @@ def weak_coreset(
 
 @jit_on_any_mesh(3, 4)
 def _weak_coreset(
-    key: jax.Array, matrix: Matrix, options: Options, rank: int, size: int
+    key: jax.Array, matrix: Matrix, options: Request, rank: int, size: int
 ) -> tuple[jax.Array, jax.Array]:
     unit, code = preparation.screened(matrix, options)
     matrix = gated(code == 0, matrix)
-    rows, goal, _ = preparation.prepared(CenteredMatrix(matrix, None, unit), options)
+    rows, goal, _ = preparation.prepared(matrix.centred(None, unit), options)
     return nan_if_failed(code, moving_span(coreset_rows(key, rows, goal, rank, size))[0]), code
 
 
@@ -91,7 +91,7 @@ def coreset_rows(key: jax.Array, rows: Points, goal: Goal, rank: int, size: int)
 
 def _drawn(key: jax.Array, rows: Points, goal: Goal, rank: int, size: int) -> jax.Array:
     sketch_key, first_key, second_key = jax.random.split(key, 3)
-    AR = rows.view.T.sketched(default_sketch(sketch_key, 4 * rank, rows.view.shape[1], rank)).T
+    AR = sketch_of(rows.view.T, default_sketch(sketch_key, 4 * rank, rows.view.shape[1], rank)).T
     power = traits_of(goal.loss).power
     p = 1.0 if power is None else jnp.clip(power, 1, 2)
     first = draw(first_key, max(rank, size * 2 // 7), _conditioned_norms(AR, p)).indices
@@ -119,4 +119,4 @@ def _conditioned_norms(AR: jax.Array, p: jax.Array | float) -> jax.Array:
 def moving_span(rows: jax.Array) -> tuple[jax.Array, jax.Array]:
     """A differentiable orthonormal basis for `rows`, and which of its columns they span."""
     _, s, V = small_svd(rows)
-    return V, s > 16 * jnp.finfo(s.dtype).eps * s[0]
+    return V, is_resolved(s)

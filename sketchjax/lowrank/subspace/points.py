@@ -13,10 +13,10 @@ from sketchjax.core.products import dot, transposed_dot
 from sketchjax.core.tracing import pytree
 from sketchjax.linalg.cholesky import solve_many
 from sketchjax.linalg.orthonormal import orthonormal
-from sketchjax.lowrank.centered import CenteredMatrix
-from sketchjax.lowrank.descent import Move, Residuals
+from sketchjax.linalg.rank import is_resolved
+from sketchjax.lowrank.alternating import Move, Residuals
 from sketchjax.lowrank.goal import Goal
-from sketchjax.operators.dense import Dense
+from sketchjax.operators.design import Design
 
 _PROBES = 4
 
@@ -37,31 +37,24 @@ def safe_sqrt(x: jax.Array) -> jax.Array:
 class Points:
     """Weighted points. `beyond` is each one's squared distance to the space they are given in."""
 
-    view: CenteredMatrix
+    view: Design
     weights: jax.Array | None = None
     beyond: jax.Array | float = 0.0
     stored: jax.Array | None = None  # for sparse rows, their squared lengths
 
     @classmethod
-    def of(cls, view: CenteredMatrix, weights: jax.Array | None = None) -> "Points":
-        view = view.prepared()
-        if isinstance(view.matrix, Dense):
-            return cls(view, weights)
-        scaled = view.matrix.with_values(view.matrix.values / view.unit)
-        return cls(view, weights, stored=scaled.squared_row_lengths())
+    def of(cls, view: Design, weights: jax.Array | None = None) -> "Points":
+        return cls(view, weights, stored=view.stored_squares())
 
     def squared_lengths(self, offset: jax.Array | None = None) -> jax.Array:
         """The squared distances of the rows to `offset`."""
         view = self.view
         if self.stored is None:
-            moved = view.matrix.values - (0 if view.center is None else view.center)
-            return ((moved * (1 / view.unit) - (0 if offset is None else offset)) ** 2).sum(1)
-        shifts = [] if view.center is None else [view.shift / view.unit]
-        shifts += [] if offset is None else [offset]
-        if not shifts:
+            return ((view.todense() - (0 if offset is None else offset)) ** 2).sum(1)
+        if offset is None and view.center is None:
             return self.stored
-        center = sum(shifts[1:], shifts[0])
-        cross = CenteredMatrix(view.matrix, None, view.unit).times(center[:, None])[:, 0]
+        center = view.offset + (0 if offset is None else offset)
+        cross = view.times(center[:, None])[:, 0] + dot(view.offset, center)
         return jnp.maximum(self.stored - 2 * cross + (center**2).sum(), 0)
 
     def project(self, flat: Flat, basis_is_orthonormal: bool = True) -> tuple[jax.Array, jax.Array]:
@@ -127,10 +120,7 @@ class Points:
 
     def gradient(self, point: Flat, goal: Goal, level: jax.Array) -> Flat:
         # Second derivatives multiply the data by itself, so here it is rescaled for real.
-        view = self.view
-        matrix = dataclasses.replace(view.matrix, values=view.matrix.values * (1 / view.unit))
-        center, absorbed = jax.tree.map(lambda row: row / view.unit, (view.center, view.absorbed))
-        rows = dataclasses.replace(self, view=CenteredMatrix(matrix, center, absorbed=absorbed))
+        rows = dataclasses.replace(self, view=self.view.with_gain_applied())
         squares, pull_back = jax.vjp(lambda flat: rows.project(flat, False)[1], point)
         return pull_back(self._weighted(goal.weight(safe_sqrt(squares), level)) / 2)[0]
 
@@ -145,16 +135,15 @@ class Points:
             Y * self._weighted(goal.weight(safe_sqrt(squares), level))[:, None], Y
         )
         # Directions that hold only rounding errors have no derivative.
-        energy = jnp.diagonal(gram)
-        live = energy > (16 * jnp.finfo(Y.dtype).eps) ** 2 * energy.max()
+        live = is_resolved(jnp.sqrt(jnp.diagonal(gram)))
         inverse = solve_many(gram * live * live[:, None], jnp.eye(len(gram), dtype=Y.dtype))
         return lambda change: _unpacked(dot(_packed(change), inverse), point)
 
 
-def _squares(view: CenteredMatrix, Y: jax.Array, flat: Flat) -> jax.Array:
+def _squares(view: Design, Y: jax.Array, flat: Flat) -> jax.Array:
     """Squared distances from the rows of a dense view to the points of `flat` at Y."""
     # Tied to the fit, neither can be spread over an n×d array ahead of a loop.
-    tied = Y * view.unit, 1 / view.unit, view.center
+    tied = Y * view.unit, view.gain, view.center
     coordinates, inverse, center = lax.optimization_barrier(tied)
     fit = dot(coordinates, flat.basis.T)
     fit = fit if flat.offset is None else fit + flat.offset * view.unit

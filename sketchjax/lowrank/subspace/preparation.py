@@ -10,26 +10,32 @@ from jax import lax
 
 from sketchjax.arguments.data import Matrix
 from sketchjax.core.products import dot
+from sketchjax.linalg.rank import unit_near
 from sketchjax.losses import traits_of
-from sketchjax.lowrank.centered import CenteredMatrix, unit_near
-from sketchjax.lowrank.goal import Goal, Options
+from sketchjax.lowrank.goal import Goal, Request
 from sketchjax.lowrank.subspace.points import Points, safe_sqrt
 from sketchjax.operators.dense import Dense
+from sketchjax.operators.design import Design
 from sketchjax.sketches import uniform_sample
 from sketchjax.sketches.sampling.row_sample import draw
 from sketchjax.status import Status, status_of
 
+# Whether a column varies is judged from about so many strips of rows.
+_JUDGED_STRIPS = 2
+# The medoid is that of so many rows, most of which are sure to be inliers.
+_MEDOID_ROWS = 48
+
 
 def checked_options(
     loss: Any, scale: Any, tol: Any, max_steps: Any, matrix: Matrix, throw: bool
-) -> Options:
-    options = Options.checked(loss, scale, tol, max_steps, matrix.dtype, throw)
+) -> Request:
+    options = Request.checked(loss, scale, tol, max_steps, matrix.dtype, throw)
     if traits_of(options.loss).counting:
         raise ValueError("L0 counts entries; use robust_low_rank, or Tukey() for outlying rows")
     return options
 
 
-def screened(matrix: Matrix, options: Options) -> tuple[jax.Array, jax.Array]:
+def screened(matrix: Matrix, options: Request) -> tuple[jax.Array, jax.Array]:
     """A unit in which squared lengths are in range, and the status of the input."""
     values = lax.stop_gradient(matrix.values)
     sizes = (jnp.abs(values) * 2.0**-12).sum(tuple(range(1, values.ndim)))
@@ -52,9 +58,9 @@ def explain(status_code: jax.Array, matrix: Matrix) -> str | None:
     )
 
 
-def medoid(key: jax.Array, view: CenteredMatrix) -> jax.Array:
+def medoid(key: jax.Array, view: Design) -> jax.Array:
     """A central row: of a few random ones, the nearest to the others."""
-    indices = uniform_sample(key, min(view.shape[0], 48), view.shape[0]).indices
+    indices = uniform_sample(key, min(view.shape[0], _MEDOID_ROWS), view.shape[0]).indices
     rows = view.matrix.take(indices)
     moved = lax.stop_gradient(rows - rows[0]) / view.unit
     gram = dot(moved, moved.T)
@@ -62,14 +68,13 @@ def medoid(key: jax.Array, view: CenteredMatrix) -> jax.Array:
     return rows[jnp.argmin(safe_sqrt(squares).sum(1))]
 
 
-def _varies(view: CenteredMatrix) -> jax.Array:
+def _varies(view: Design) -> jax.Array:
     """Which columns may carry rounding errors of the size of the centre. Constant ones do not."""
-    if not isinstance(view.matrix, Dense):
-        return (view.matrix.nonzeros_by_column() > 0) | (view.shift != 0)
-    return jnp.any(view.matrix.values[:: max(view.shape[0] // 256, 1)] != view.center, 0)
+    stride = max(view.strips // _JUDGED_STRIPS, 1)
+    return view.column_sizes(None, jnp.zeros_like(view.shift), stride)[2]
 
 
-def prepared(view: CenteredMatrix, options: Options) -> tuple[Points, Goal, jax.Array]:
+def prepared(view: Design, options: Request) -> tuple[Points, Goal, jax.Array]:
     """The rows, the goal in their units, and their lengths."""
     rows = Points.of(view)
     view, lengths = rows.view, safe_sqrt(lax.stop_gradient(rows).squared_lengths())
@@ -91,5 +96,5 @@ def sampled(key: jax.Array, rows: Points, goal: Goal, lengths: jax.Array, count:
     sample = draw(key, count, costs / costs.mean() + weights / weights.mean())
     taken, beyond = sample.indices, jnp.broadcast_to(rows.beyond, lengths.shape)
     return Points(
-        CenteredMatrix(Dense(rows.view.take(taken))), sample.weights * weights[taken], beyond[taken]
+        Dense(rows.view.take(taken)).centred(None), sample.weights * weights[taken], beyond[taken]
     )

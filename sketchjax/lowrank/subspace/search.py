@@ -1,7 +1,5 @@
 """The search for a good subspace among points of low dimension: many starts, a few steps each."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -11,8 +9,7 @@ from sketchjax.core.products import dot, transposed_dot
 from sketchjax.core.tracing import when
 from sketchjax.linalg.orthonormal import orthonormal, tall_svd
 from sketchjax.losses import traits_of
-from sketchjax.lowrank.centered import CenteredMatrix
-from sketchjax.lowrank.descent import descend
+from sketchjax.lowrank.alternating import alternate
 from sketchjax.lowrank.goal import Goal, rough_spread
 from sketchjax.lowrank.subspace import relaxation
 from sketchjax.lowrank.subspace.points import Flat, Points, safe_sqrt
@@ -43,7 +40,7 @@ def search(key: jax.Array, judges: Points, goal: Goal, rank: int, center: bool) 
     )
     points, weights = rows.view.matrix.values, rows.weights
     assert weights is not None
-    draws = min(max(_SCORING_WORK // (judges.view.matrix.values.size * rank), 4), 1024)
+    draws = min(max(_SCORING_WORK // (judges.view.stored * rank), 4), 1024)
     kept = min(max(draws // 16, 2), 24)
 
     subsets = _through_subsets(subset_key, points, weights, rank, center, draws)
@@ -56,9 +53,9 @@ def search(key: jax.Array, judges: Points, goal: Goal, rank: int, center: bool) 
         subsets,
         _principal(key, points, weights, rank, center),
     )
-    short = dataclasses.replace(goal, max_steps=jnp.int32(5 + kept // 2))
+    short = goal.replace(max_steps=jnp.int32(5 + kept // 2))
     share = jnp.where(goal.homogeneous, 0, 0.5)
-    found = jax.vmap(lambda start: descend(rows, short, start, share, rough=True).point)(starts)
+    found = jax.vmap(lambda start: alternate(rows, short, start, share, rough=True).point)(starts)
     winner = jnp.argmin(_costs(judges, goal, found))
     return graded(rows, jax.tree.map(lambda leaf: leaf[winner], found))
 
@@ -71,8 +68,8 @@ def by_svd(
     if center:
         offset = view.transposed_times(jnp.ones((view.shape[0], 1), view.dtype))[:, 0]
         offset /= view.shape[0]
-        mean = offset * view.unit + (0 if view.center is None else view.center)
-        view = dataclasses.replace(view, center=mean)
+        mean = offset * view.unit + view.shift
+        view = view.replace(shift=mean, has_shift=True)
     known, tol = None if guess is None else guess.basis, jnp.minimum(goal.tol, DEFAULT_TOL)
     return Flat(leading_triplets(key, view, rank, known, tol)[0].triplets.V, offset)
 
@@ -133,4 +130,4 @@ def _relaxed(key: jax.Array, rows: Points, goal: Goal, like: Flat) -> Flat:
 def in_span(rows: Points, span: jax.Array) -> Points:
     """The same problem for subspaces of `span`. Distances still count what lies outside it."""
     points, beyond = rows.project(Flat(span, None))
-    return Points(CenteredMatrix(Dense(points)), rows.weights, beyond)
+    return Points(Dense(points).centred(None), rows.weights, beyond)

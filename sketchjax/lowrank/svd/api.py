@@ -19,10 +19,9 @@ from sketchjax.arguments.options import (
 )
 from sketchjax.core.boundary import public
 from sketchjax.core.internals import is_eager
-from sketchjax.core.precision import host_precision
 from sketchjax.core.sharding import with_automatic_axes
 from sketchjax.core.tracing import pytree, static, warn
-from sketchjax.lowrank.centered import CenteredMatrix, about_the_mean
+from sketchjax.core.transfer import host_precision
 from sketchjax.lowrank.results import (
     Names,
     coordinates,
@@ -34,7 +33,7 @@ from sketchjax.lowrank.results import (
 from sketchjax.lowrank.svd import frobenius
 from sketchjax.lowrank.svd.lanczos import DEFAULT_TOL, MAX_PASSES
 from sketchjax.lowrank.triplets import stable_signs
-from sketchjax.operators.dense import Dense
+from sketchjax.operators.design import about_the_mean
 from sketchjax.sketches import Sketch
 from sketchjax.status import ConvergenceWarning, HasStatus, Status, nan_if_failed, report, status_of
 
@@ -149,7 +148,7 @@ def _sketch_rows(matrix: Matrix, rank: int, passes: int | None) -> int:
         return max(8 * rank, 16) if passes == 1 else 4 * rank + 10
     # Small enough that iterating on the sketch costs a fraction of one pass.
     n, d = matrix.shape
-    affordable = matrix.values.size // (d * (24 if isinstance(matrix, Dense) else 2))
+    affordable = matrix.stored // (d * (24 if matrix.has_cheap_rows else 2))
     return max(min(affordable, n // 24, 200 * rank), 4 * rank + 10)
 
 
@@ -175,8 +174,7 @@ def _as_sketch(
 @functools.partial(jax.jit, static_argnums=(5, 6, 7))
 def _on_any_mesh(key: jax.Array, matrix: Matrix, *rest: Any) -> SVD:
     """Explicit mesh axes are handed to the compiler, which keeps the rows where they are."""
-    rows = jax.typeof(matrix.values).sharding.spec[0] if isinstance(matrix, Dense) else None
-    layout = SVD(jax.P(rows), *[jax.P()] * 5)  # type: ignore[arg-type]
+    layout = SVD(jax.P(matrix.row_layout), *[jax.P()] * 5)  # type: ignore[arg-type]
     return with_automatic_axes(
         lambda *a: _svd(*a, *rest[3:]), key, matrix, *rest[:3], layout=layout
     )
@@ -193,7 +191,7 @@ def _svd(
     passes: int | None,
 ) -> SVD:
     n, d = matrix.shape
-    view = about_the_mean(matrix) if center else CenteredMatrix(matrix)
+    view = about_the_mean(matrix) if center else matrix.centred(None)
     sketch_key, key = jax.random.split(key)
     if known is not None:
         known = jnp.nan_to_num(lax.stop_gradient(known).T.astype(matrix.dtype))
@@ -220,5 +218,4 @@ def _svd(
         (~found.converged & (passes is None or tol is not None), Status.MAX_STEPS),
     )
     signs = stable_signs(lax.stop_gradient(V), known)
-    mean = jnp.zeros(d, matrix.dtype) if view.center is None else view.center
-    return SVD(*nan_if_failed(code, (U * signs, s, (V * signs).T, mean)), found.passes, code)
+    return SVD(*nan_if_failed(code, (U * signs, s, (V * signs).T, view.shift)), found.passes, code)

@@ -1,6 +1,5 @@
 """The three algorithms behind `svd`: one pass, two passes, and iteration to a tolerance."""
 
-import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -9,14 +8,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from sketchjax.core.hashing import gaussian
-from sketchjax.core.products import dot, transposed_dot
+from sketchjax.core.products import dot, gram_of, transposed_dot
 from sketchjax.core.tracing import when
-from sketchjax.core.tuning import is_sharded
 from sketchjax.linalg.cholesky import by_elimination
-from sketchjax.linalg.orthonormal import graded_svd, gram_of, orthonormal, orthonormal_by_gram
-from sketchjax.lowrank.centered import CenteredMatrix, unit_near
+from sketchjax.linalg.orthonormal import graded_svd, orthonormal, orthonormal_by_gram
+from sketchjax.linalg.rank import is_resolved, unit_near
 from sketchjax.lowrank.svd import lanczos
 from sketchjax.lowrank.triplets import Triplets, small_svd, with_derivatives
+from sketchjax.operators.base import LinearOperator
 from sketchjax.operators.dense import Dense
 from sketchjax.sketches import Sketch, SparseSign
 from sketchjax.status import gated
@@ -41,15 +40,20 @@ def default_sketch(key: jax.Array, m: int, n: int, rank: int) -> Sketch | None:
     return SparseSign(key, m, n, copies) if m < n else None
 
 
+def sketch_of(matrix: LinearOperator, sketch: Sketch | None) -> jax.Array:
+    """No sketch stands for the identity, where that is as small."""
+    return matrix.todense() if sketch is None else matrix.sketched(sketch)
+
+
 def _normalised(
-    view: CenteredMatrix, sketch: Sketch | None
-) -> tuple[CenteredMatrix, jax.Array, jax.Array]:
-    """The view in units where squares neither overflow nor underflow, and its sketch."""
-    sketched = view.sketched(sketch)
+    view: LinearOperator, sketch: Sketch | None
+) -> tuple[LinearOperator, jax.Array, jax.Array, jax.Array]:
+    """The view in units where squares neither overflow nor underflow, that unit, and its sketch."""
+    sketched = sketch_of(view, sketch)
     finite = jnp.isfinite(sketched).all()
     sketched = jnp.where(finite, sketched, 0)
     unit = unit_near(jnp.abs(sketched).max())
-    return dataclasses.replace(view, unit=unit), sketched / unit, finite
+    return view.over(unit), unit, sketched / unit, finite
 
 
 def _svd_by_gram(Y: jax.Array, rank: int) -> Triplets:
@@ -75,47 +79,45 @@ def _svd_by_gram(Y: jax.Array, rank: int) -> Triplets:
 
 
 def _moving_svd(Y: jax.Array, rank: int) -> Triplets:
-    return with_derivatives(CenteredMatrix(Dense(Y)), _svd_by_gram(Y, rank))
+    return with_derivatives(Dense(Y), _svd_by_gram(Y, rank))
 
 
-def two_pass(view: CenteredMatrix, rank: int, sketch: Sketch | None) -> Outcome:
+def two_pass(view: LinearOperator, rank: int, sketch: Sketch | None) -> Outcome:
     """Sarlós: the best rank-k approximation inside the row space of S @ A."""
-    view, sketched, finite = _normalised(view, sketch)
+    view, unit, sketched, finite = _normalised(view, sketch)
     basis = small_svd(sketched).V
     Y = view.times(basis)
     finite &= jnp.isfinite(Y.sum())
     U, s, rotation = _moving_svd(jnp.where(finite, Y, 0), rank)
-    return Outcome(Triplets(U, s * view.unit, dot(basis, rotation)), finite, finite, jnp.int32(2))
+    return Outcome(Triplets(U, s * unit, dot(basis, rotation)), finite, finite, jnp.int32(2))
 
 
-def one_pass(key: jax.Array, view: CenteredMatrix, rank: int, sketch: Sketch | None) -> Outcome:
+def one_pass(key: jax.Array, view: LinearOperator, rank: int, sketch: Sketch | None) -> Outcome:
     """Clarkson and Woodruff: X @ SA for the rank-k X that minimises ‖X @ SAR − AR‖."""
     n, d = view.shape
-    view, sketched, finite = _normalised(view, sketch)
+    view, unit, sketched, finite = _normalised(view, sketch)
     # A core that is nearly square would have tiny singular values to invert.
     right = default_sketch(key, 4 * len(sketched), d, rank)
     core = small_svd(sketched if right is None else sketched @ right.T)
     if right is None:
         Y = view.times(core.V)
-    elif view.matrix.values.size <= n * right.shape[0]:
+    elif view.stored <= n * right.shape[0]:
         # A has fewer entries than a dense AR would have.
         Y = view.times(right.T @ core.V)
     else:
         Y = dot(view.T.sketched(right).T, core.V)
     finite &= jnp.isfinite(Y.sum())
     U, s, rotation = _moving_svd(jnp.where(finite, Y, 0), rank)
-    live = core.s > 4 * jnp.finfo(view.dtype).eps * core.s[0]
+    live = is_resolved(core.s)
     inverse = jnp.where(live, 1 / jnp.where(live, core.s, 1), 0)
     rows = transposed_dot(dot(core.U * inverse, rotation * s), sketched)
     last = small_svd(rows)
-    return Outcome(
-        Triplets(dot(U, last.U), last.s * view.unit, last.V), finite, finite, jnp.int32(1)
-    )
+    return Outcome(Triplets(dot(U, last.U), last.s * unit, last.V), finite, finite, jnp.int32(1))
 
 
-def _sketched_vectors(key: jax.Array, view: CenteredMatrix, rank: int, sketch: Sketch) -> jax.Array:
+def _sketched_vectors(key: jax.Array, view: LinearOperator, rank: int, sketch: Sketch) -> jax.Array:
     """Roughly the leading right singular vectors of S @ A."""
-    sketched = _normalised(view, sketch)[1]
+    sketched = _normalised(view, sketch)[2]
 
     def power_step(_: int, basis: jax.Array) -> jax.Array:
         return orthonormal(transposed_dot(sketched, dot(sketched, basis)))
@@ -125,7 +127,7 @@ def _sketched_vectors(key: jax.Array, view: CenteredMatrix, rank: int, sketch: S
 
 
 def _in_safe_units(
-    view: CenteredMatrix, block: jax.Array, unit: jax.Array
+    view: LinearOperator, block: jax.Array, unit: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """`gram_products` of view/unit, and the unit. Zero means that it is still to be chosen.
 
@@ -135,7 +137,7 @@ def _in_safe_units(
 
     def attempt(state: tuple) -> tuple:
         unit, settled = state[2], state[3] > 0
-        *sums, size = dataclasses.replace(view, unit=view.unit * unit).gram_products(block)
+        *sums, size = view.over(unit).gram_products(block)
         safe = settled | ((size < limit) & (size > 1 / limit))
         return *sums, jnp.where(safe, unit, unit_near(size)), jnp.where(safe, 2, 1)
 
@@ -146,7 +148,7 @@ def _in_safe_units(
 
 def leading_triplets(
     key: jax.Array,
-    view: CenteredMatrix,
+    view: LinearOperator,
     rank: int,
     known: jax.Array | None = None,
     tol: jax.Array | float = lanczos.DEFAULT_TOL,
@@ -155,7 +157,7 @@ def leading_triplets(
     """Constant triplets by block Lanczos, and the unit of their values. `known` guesses V."""
     view = lax.stop_gradient(view)
     # The factorisations run on the short side, unless the long one is spread over devices.
-    flip = view.shape[0] < view.shape[1] and not is_sharded(view.matrix.values)
+    flip = view.shape[0] < view.shape[1] and not view.sharded
     if flip:
         view, known = view.T, None if known is None else view.times(known)
     d, width = view.shape[1], lanczos.block_width(rank, view.shape)
@@ -167,7 +169,7 @@ def leading_triplets(
     state, unit = lanczos.iterate(products, state, jnp.zeros((), view.dtype), tol, steps)
     # One Newton-Schulz step removes the rounding errors that many restarts have left.
     basis = 1.5 * state.V - dot(state.V, transposed_dot(state.V, state.V)) / 2
-    Y = dataclasses.replace(view, unit=view.unit * unit).times(basis)
+    Y = view.over(unit).times(basis)
     finite = jnp.isfinite(state.s[0] * unit)
     U, s, rotation = _svd_by_gram(jnp.where(finite, Y, 0), rank)
     finite &= jnp.isfinite(s[0] * unit)
@@ -178,7 +180,7 @@ def leading_triplets(
 
 def iterate(
     key: jax.Array,
-    view: CenteredMatrix,
+    view: LinearOperator,
     rank: int,
     sketch: Sketch | None,
     known: jax.Array | None,
@@ -195,6 +197,6 @@ def iterate(
     # One pass at the end finds U.
     fewest, most = (max(count - 1 - sketching, 1) for count in passes)
     found, unit = leading_triplets(key, view, rank, known, tol, (fewest, most))
-    view = dataclasses.replace(gated(found.finite, view), unit=unit)
+    view = gated(found.finite, view).over(unit)
     U, s, V = with_derivatives(view, found.triplets)
     return found._replace(triplets=Triplets(U, s * unit, V), passes=found.passes + sketching)

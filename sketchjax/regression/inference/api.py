@@ -18,24 +18,23 @@ from sketchjax.arguments.options import as_flag
 from sketchjax.arguments.padding import padded, padded_length
 from sketchjax.core.boundary import public
 from sketchjax.core.internals import is_traced
-from sketchjax.core.precision import host_precision
 from sketchjax.core.sharding import with_automatic_axes
 from sketchjax.core.tracing import warn
-from sketchjax.core.transfer import for_jit
+from sketchjax.core.transfer import for_jit, host_precision
 from sketchjax.operators.dense import Dense
 from sketchjax.regression.arguments import (
     MAX_FACTOR_WIDTH,
     can_try_again,
     deciding_arrays,
     describe_bad_values,
-    make_task,
+    make_problem,
     start_from,
 )
-from sketchjax.regression.fit import Fit
+from sketchjax.regression.fit import Fit, Start
 from sketchjax.regression.inference.covariance import Errors, standard_errors
 from sketchjax.regression.inference.summary import Summary
+from sketchjax.regression.problem import RegressionProblem
 from sketchjax.regression.rotation import can_rotate
-from sketchjax.regression.task import Start, Task
 from sketchjax.status import report
 
 _FEWEST_CLUSTERS = 256
@@ -76,29 +75,29 @@ def summarize(
     deciding = deciding_arrays(A, b)
     with host_precision(*deciding) as to_caller:
         dtype = compute_dtype(*deciding)
-        task = make_task(
+        problem = make_problem(
             A, b, fit.loss, weights, fit.has_intercept, fit.ridge, None, dtype, pad=True
         )
-        if fit.coef.shape != (shape := (task.matrix.shape[1], *task.b.shape[1:])):
+        if fit.coef.shape != (shape := (problem.matrix.shape[1], *problem.b.shape[1:])):
             raise ValueError(
                 f"A and b call for coefficients of shape {shape}, not {fit.coef.shape}"
             )
         labels, count = (
-            (None, 0) if clusters is None else _numbered(clusters, A.shape[0], len(task.b))
+            (None, 0) if clusters is None else _numbered(clusters, A.shape[0], len(problem.b))
         )
         fitted = start_from(fit, dtype)
         # As in `regress`, an eager call compiles the rotation only if it turns out to be needed.
-        later, rotate = can_try_again(task), can_rotate(task)
-        now = rotate and not later and task.design().is_small
+        later, rotate = can_try_again(problem), can_rotate(problem)
+        now = rotate and not later and problem.design.is_small
         rank = for_jit(fit.rank, np.dtype(np.int32))
-        errors, status, found = _errors(task, fitted, rank if now else None, labels, count, kind)
+        errors, status, found = _errors(problem, fitted, rank if now else None, labels, count, kind)
         if rotate and later and (np.asarray(found) < np.asarray(rank)).any():
-            task = task.replace(matrix=Dense(task.matrix.todense()))
-            errors, status, _ = _errors(task, fitted, rank, labels, count, kind)
+            problem = problem.replace(matrix=Dense(problem.matrix.todense()))
+            errors, status, _ = _errors(problem, fitted, rank, labels, count, kind)
         if not is_traced((status, fit.scale)):
             # A problem that the fit has flagged already keeps its NaN results.
             status = np.asarray(status) * np.isfinite(np.asarray(fit.scale))
-        report(status, "summarize", throw=throw, explain=lambda: describe_bad_values(task))
+        report(status, "summarize", throw=throw, explain=lambda: describe_bad_values(problem))
         fields: tuple[Any, ...] = (fit, *to_caller(errors), "cluster-robust" if count else kind)
         return Summary(*fields)
 
@@ -150,12 +149,12 @@ def _numbered(clusters: Any, rows: int, length: int) -> tuple[Any, int]:
 
 @functools.partial(jax.jit, static_argnums=(4, 5))
 def _errors(
-    task: Task, fitted: Start, rank: Any, labels: Any, count: int, kind: str
+    problem: RegressionProblem, fitted: Start, rank: Any, labels: Any, count: int, kind: str
 ) -> tuple[Errors, Any, Any]:
-    def every_target(task: Task, fits: Any, labels: Any) -> tuple[Errors, Any, Any]:
-        def one_target(single: Task, fit: Any) -> tuple[Errors, Any, Any]:
+    def every_target(problem: RegressionProblem, fits: Any, labels: Any) -> tuple[Errors, Any, Any]:
+        def one_target(single: RegressionProblem, fit: Any) -> tuple[Errors, Any, Any]:
             return standard_errors(single, fit[0], kind, labels, count, fit[1])
 
-        return task.for_each_target(one_target, fits)
+        return problem.for_each_target(one_target, fits)
 
-    return with_automatic_axes(every_target, task, (fitted, rank), labels)
+    return with_automatic_axes(every_target, problem, (fitted, rank), labels)

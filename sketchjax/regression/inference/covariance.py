@@ -13,15 +13,17 @@ from jax.scipy.stats import norm
 
 from sketchjax.core.products import dot, transposed_dot
 from sketchjax.linalg.quantiles import signed_quantile
+from sketchjax.linalg.rank import positive_or
 from sketchjax.linalg.whitening import Whitening, inverse_root, whiten
 from sketchjax.losses import Loss, traits_of
 from sketchjax.operators.dense import Dense
 from sketchjax.operators.design import Design
+from sketchjax.regression.coordinates import coordinates_for
+from sketchjax.regression.fit import Start
 from sketchjax.regression.loss_forms import is_linear_program, quantile_level
-from sketchjax.regression.problem import Problem, positive_or
+from sketchjax.regression.problem import RegressionProblem
 from sketchjax.regression.rotation import Rotation, with_even_rows
 from sketchjax.regression.starts.gross_rows import tamed_weights
-from sketchjax.regression.task import Start, Task, coordinates_for, input_status, pose, row_count
 from sketchjax.status import nan_if_failed
 
 # Coefficients in the caller's units leave this many times the solver's rounding in a huge row.
@@ -66,23 +68,23 @@ class Clusters(NamedTuple):
 
 
 def standard_errors(
-    task: Task,
+    problem: RegressionProblem,
     fitted: Start,
     kind: str,
     labels: jax.Array | None,
     label_count: int,
     rank: jax.Array | None,
 ) -> tuple[Errors, jax.Array, jax.Array]:
-    """The errors of the fit `fitted` to `task`, the status of the data, and the rank found.
+    """The errors of the fit `fitted` to `problem`, the status of the data, and the rank found.
 
-    Given the fit's `rank`, a dense task that falls short of it is rotated, as it was for the fit.
+    Given the fit's `rank`, a dense problem that falls short of it is rotated, like the fit.
     """
-    status = input_status(task, scan_matrix=True)
-    fixed, rotation = lax.stop_gradient(task), None
+    status = problem.input_status(scan_matrix=True)
+    fixed, rotation = lax.stop_gradient(problem), None
     weights = tamed_weights(fixed)
 
-    def whitening(task: Task) -> Whitening:
-        return whiten(task.design().precentred(), weights)
+    def whitening(problem: RegressionProblem) -> Whitening:
+        return whiten(problem.design.precentred(), weights)
 
     def attempt(rotation: Rotation) -> tuple[Whitening, jax.Array]:
         white = whitening(fixed.replace(matrix=Dense(rotation.rows)))
@@ -90,49 +92,49 @@ def standard_errors(
 
     if rank is not None:
         rotation, white = with_even_rows(fixed, attempt, lambda *_: True)
-        task, fitted = rotation.of_task(task), rotation.of_start(fitted) or fitted
+        problem, fitted = rotation.of_problem(problem), rotation.of_start(fitted) or fitted
     else:
         white = whitening(fixed)
-    design = task.design().precentred().replace(shift=white.shift, gain=white.gain)
-    x, posed = design.from_coefficients(fitted.coef, fitted.intercept), pose(task, design)
+    design = problem.design.precentred().replace(shift=white.shift, gain=white.gain)
+    x, posed = design.from_coefficients(fitted.coef, fitted.intercept), problem.standardised(design)
     residual = posed.rounding.flushed(posed.b - design.times(x), _STORED_ROUNDINGS * posed.b, x)
-    count = row_count(task.weights, len(task.b), task.b.dtype)
-    setting = make_setting(task, white, residual, fitted.scale, count)
-    problem = pose(task, design.replace(gain=setting.white.gain))
+    count = problem.observations
+    setting = make_setting(problem, white, residual, fitted.scale, count)
+    posed = problem.standardised(design.replace(gain=setting.white.gain))
     v = residual / setting.scale
-    if needs_bandwidth(task.loss):
-        setting = setting._replace(bandwidth=hall_sheather(task.loss, problem, v, count))
+    if needs_bandwidth(problem.loss):
+        setting = setting._replace(bandwidth=hall_sheather(problem.loss, posed, v, count))
 
-    terms, sums = row_terms(task.loss, problem, setting, v, kind, labels, label_count)
+    terms, sums = row_terms(problem.loss, posed, setting, v, kind, labels, label_count)
     clusters = None
     if labels is not None:
-        weight = jax.ops.segment_sum(problem.weigh(jnp.ones_like(v)), labels, label_count)
+        weight = jax.ops.segment_sum(posed.weigh(jnp.ones_like(v)), labels, label_count)
         clusters = Clusters(sums, (weight > 0).sum(dtype=v.dtype))
-    errors = sandwich(task.loss, problem, setting, terms, clusters, rotation)
+    errors = sandwich(problem.loss, posed, setting, terms, clusters, rotation)
     return nan_if_failed(status, errors), status, white.kept.sum()
 
 
 def make_setting(
-    task: Task,
+    problem: RegressionProblem,
     white: Whitening,
     residual: jax.Array,
     fitted_scale: jax.Array,
     observations: jax.Array,
 ) -> Setting:
     """With no bandwidth yet. Any positive scale will do for a loss that has none."""
-    loss, shares = task.loss, (1 if task.weights is None else task.weights) / task.total
+    loss, shares = problem.loss, (1 if problem.weights is None else problem.weights) / problem.total
     spread = lax.stop_gradient(positive_or((shares * jnp.abs(residual)).sum(), 1))
     scale = spread if loss.scale_free else positive_or(fitted_scale, spread)
     if (check := traits_of(loss).check) is not None and check.width is not None:
         scale = check.width
-    frame = coordinates_for(*lax.stop_gradient((task, white, scale)))
+    frame = coordinates_for(*lax.stop_gradient((problem, white, scale)))
     white, free = white._replace(gain=frame.gain), frame.null * ~frame.held
     return Setting(white, frame.basis, free, scale, fitted_scale, observations)
 
 
 def row_terms(
     loss: Loss,
-    problem: Problem,
+    problem: RegressionProblem,
     setting: Setting,
     v: jax.Array,
     kind: str,
@@ -204,7 +206,7 @@ def _corrected(
 
 def sandwich(
     loss: Loss,
-    problem: Problem,
+    problem: RegressionProblem,
     setting: Setting,
     terms: Terms,
     clusters: Clusters | None,
@@ -255,7 +257,9 @@ def needs_bandwidth(loss: Loss) -> bool:
     return traits.kinked or traits.check is not None or traits.power is not None
 
 
-def hall_sheather(loss: Loss, problem: Problem, v: jax.Array, count: jax.Array) -> jax.Array:
+def hall_sheather(
+    loss: Loss, problem: RegressionProblem, v: jax.Array, count: jax.Array
+) -> jax.Array:
     """Hall and Sheather's bandwidth for a 95% interval, in the units of v."""
     loss, problem, v, count = lax.stop_gradient((loss, problem, v, count))
     deviation = jnp.sqrt(problem.mean((v - problem.mean(v)) ** 2) * count / (count - 1))

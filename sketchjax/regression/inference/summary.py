@@ -11,8 +11,8 @@ from jax.scipy.special import betainc, ndtri
 
 from sketchjax.core.boundary import public
 from sketchjax.core.internals import is_traced
-from sketchjax.core.precision import host_precision
 from sketchjax.core.tracing import pytree, static
+from sketchjax.core.transfer import host_precision
 from sketchjax.regression.fit import Fit
 
 _PRINTED_TARGETS = 3

@@ -1,1 +1,1 @@
-"""One file for each method that minimises a `Problem`."""
+"""One file for each method that minimises a `RegressionProblem`."""

@@ -1,5 +1,6 @@
 """Losses that are hard from afar, reached through easier ones. Each solution starts the next."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from sketchjax.linalg.scale import ScaleRule
 from sketchjax.regression.loss_forms import RoundedKinks, RoundedPower
-from sketchjax.regression.problem import Problem
-from sketchjax.regression.scale import ScaleRule
+from sketchjax.regression.problem import RegressionProblem
 from sketchjax.regression.solvers.descent import Limits, Solution, descend
 from sketchjax.regression.solvers.reweighting import Guess
 
@@ -20,14 +21,15 @@ _STAGE_TOL = 1e-3
 
 
 class _Stage(NamedTuple):
-    problem: Problem
+    problem: RegressionProblem
+    rule: ScaleRule
     tol: jax.Array
     last: jax.Array
     onwards: jax.Array | float  # the share of the last stage's move to add to the start
 
 
 def sharpen_kinks(
-    problem: Problem, basis: jax.Array, rule: ScaleRule, guess: Guess, limits: Limits
+    problem: RegressionProblem, basis: jax.Array, rule: ScaleRule, guess: Guess, limits: Limits
 ) -> Solution:
     """From kinks that are rounded over the whole scale, down to the width of the problem's loss."""
     assert isinstance(problem.loss, RoundedKinks)
@@ -43,36 +45,36 @@ def sharpen_kinks(
         # Each stage must find those rows. A secant across a kink has this much rounding.
         tol = jnp.maximum(limits.tol, problem.eps / width)
         eased = problem.replace(loss=RoundedKinks(formula, width))
-        return _Stage(eased, tol, width == narrowest, onwards)
+        return _Stage(eased, rule, tol, width == narrowest, onwards)
 
-    return _in_stages(rounded, problem, basis, rule, guess, limits)
+    return _in_stages(rounded, problem, basis, guess, limits)
 
 
 def raise_power(
-    problem: Problem, basis: jax.Array, rule: ScaleRule, guess: Guess, limits: Limits
+    problem: RegressionProblem, basis: jax.Array, rule: ScaleRule, guess: Guess, limits: Limits
 ) -> Solution:
     """From least squares, by doubling p. Newton's method alone shrinks a residual by 1/p a step."""
 
     def power(stage: jax.Array) -> _Stage:
         last = ~(2 ** (stage + 1) < jnp.asarray(problem.degree))
         tol = jnp.maximum(limits.tol, jnp.where(last, 0, _STAGE_TOL))
-        return _Stage(with_power_up_to(2 ** (stage + 1), problem), tol, last, 0.0)
+        return _Stage(*with_power_up_to(2 ** (stage + 1), problem, rule), tol, last, 0.0)
 
-    return _in_stages(power, problem, basis, rule, guess, limits)
+    return _in_stages(power, problem, basis, guess, limits)
 
 
-def with_power_up_to(most: jax.Array | float, problem: Problem) -> Problem:
-    """A problem of |r|ᵖ, with p cut off."""
-    assert problem.degree is not None
+def with_power_up_to(
+    most: jax.Array | float, problem: RegressionProblem, rule: Any
+) -> tuple[RegressionProblem, ScaleRule]:
+    """A problem of |r|ᵖ and its `PowerScale`, with p cut off."""
     p = jnp.minimum(problem.degree, most)
-    return problem.replace(loss=RoundedPower(p), degree=p)
+    return problem.replace(loss=RoundedPower(p)), dataclasses.replace(rule, power=p)
 
 
 def _in_stages(
     stage_of: Callable[[jax.Array], _Stage],
-    problem: Problem,
+    problem: RegressionProblem,
     basis: jax.Array,
-    rule: ScaleRule,
     guess: Guess,
     limits: Limits,
 ) -> Solution:
@@ -80,7 +82,7 @@ def _in_stages(
 
     def advance(state: tuple[Any, ...]) -> tuple[Any, ...]:
         before, move, stage, _ = state
-        eased, tol, last, onwards = stage_of(stage)
+        eased, rule, tol, last, onwards = stage_of(stage)
         start = Guess(before.x + onwards * move, before.scale, guess.step_size)
         found = descend(eased, basis, rule, start, Limits(tol, limits.max_steps))
         found = found._replace(steps=before.steps + found.steps)

@@ -12,13 +12,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from sketchjax.core.products import dot, transposed_dot
+from sketchjax.linalg.rank import is_resolved
 from sketchjax.linalg.whitening import in_basis
 from sketchjax.regression.loss_forms import quantile_level
-from sketchjax.regression.problem import Problem
+from sketchjax.regression.problem import RegressionProblem
 from sketchjax.regression.solvers.interior_point import Vertex
 
-# A Gram matrix's eigenvalue under this many roundings of the largest is zero.
-_NULL_ROUNDINGS = 8
 # A slope under this many roundings of its own terms is flat.
 _FLAT_ROUNDINGS = 4
 # The interior point ends next to the optimum, so few rows ever have to leave the fit.
@@ -32,7 +31,9 @@ class _Walk(NamedTuple):
     moving: jax.Array
 
 
-def cross_over(problem: Problem, basis: jax.Array, vertex: Vertex, width: jax.Array) -> Vertex:
+def cross_over(
+    problem: RegressionProblem, basis: jax.Array, vertex: Vertex, width: jax.Array
+) -> Vertex:
     """Walk to a vertex and find its dual values. A row whose value is out of range leaves the fit.
 
     Directions in which the cost is flat stay at the centre that the interior point found.
@@ -44,7 +45,7 @@ def cross_over(problem: Problem, basis: jax.Array, vertex: Vertex, width: jax.Ar
         (vertex, residual, *_), pivots = state
         gram = design.gram(vertex.active.astype(basis.dtype), basis) + unused
         values, vectors = jnp.linalg.eigh(gram)
-        null = values <= _NULL_ROUNDINGS * eps * values[-1]
+        null = ~is_resolved(values)
         start = _Walk(vertex, residual, transposed_dot((vectors * null).T, vectors.T), null.any())
         end = lax.while_loop(lambda w: w.moving, lambda w: _step(problem, basis, w, width), start)
 
@@ -71,13 +72,13 @@ def cross_over(problem: Problem, basis: jax.Array, vertex: Vertex, width: jax.Ar
     return end._replace(gradient=_gradient(problem, end, width))
 
 
-def _gradient(problem: Problem, vertex: Vertex, width: jax.Array) -> jax.Array:
+def _gradient(problem: RegressionProblem, vertex: Vertex, width: jax.Array) -> jax.Array:
     return problem.downhill_from(
         problem.design.transposed_times(problem.weigh(vertex.dual)), vertex.x, width
     )
 
 
-def _step(problem: Problem, basis: jax.Array, walk: _Walk, width: jax.Array) -> _Walk:
+def _step(problem: RegressionProblem, basis: jax.Array, walk: _Walk, width: jax.Array) -> _Walk:
     """Downhill, with the active rows held on the fit, until the fit meets another row."""
     vertex, residual, free, _ = walk
     downhill = dot(dot(_gradient(problem, vertex, width), basis), free)

@@ -16,11 +16,12 @@ from jax import lax
 
 from sketchjax.core.products import dot, row_sums, transposed_dot
 from sketchjax.core.tracing import pytree, select, when
+from sketchjax.linalg.rank import positive_or
+from sketchjax.linalg.scale import ScaleRule, ScaleSearch, is_sure, next_scale
 from sketchjax.linalg.whitening import inverse_root
 from sketchjax.losses import traits_of
 from sketchjax.regression.optimality import LAST_STEP_GAIN, imbalance_of
-from sketchjax.regression.problem import Problem, positive_or
-from sketchjax.regression.scale import ScaleRule, ScaleSearch, is_sure, next_scale
+from sketchjax.regression.problem import RegressionProblem
 from sketchjax.regression.solvers.line_search import line_search
 from sketchjax.regression.solvers.reweighting import Guess
 
@@ -134,7 +135,7 @@ class _State(NamedTuple):
 
 
 def descend(
-    problem: Problem,
+    problem: RegressionProblem,
     basis: jax.Array,
     rule: ScaleRule,
     guess: Guess,
@@ -174,7 +175,7 @@ def descend(
     return _with_last_step(problem, basis, limits, lax.while_loop(unfinished, iterate, start))
 
 
-def _gradient_noise(problem: Problem, basis: jax.Array) -> jax.Array:
+def _gradient_noise(problem: RegressionProblem, basis: jax.Array) -> jax.Array:
     """The rounding in Zᵀψ, seen through the basis. The factors are measured, not bounds."""
     design, eps = problem.design, problem.eps
     rounding = 0.25 if design.precise else 2
@@ -185,7 +186,7 @@ def _gradient_noise(problem: Problem, basis: jax.Array) -> jax.Array:
 
 
 def _termination(
-    problem: Problem,
+    problem: RegressionProblem,
     limits: Limits,
     noise: jax.Array,
     before: _State,
@@ -235,7 +236,7 @@ def _termination(
 
 
 def _worth_refactoring(
-    problem: Problem, before: _State, progress: _Progress, remaining: jax.Array
+    problem: RegressionProblem, before: _State, progress: _Progress, remaining: jax.Array
 ) -> jax.Array | bool:
     """Whether new weights should save more than they cost, with `remaining` steps to go without."""
     if traits_of(problem.loss).kinked:
@@ -245,11 +246,13 @@ def _worth_refactoring(
     due = (remaining > 2 + 2 * design.gram_cost) & (age >= design.gram_cost // 4)
     # New weights end the conjugate directions.
     due &= (progress.stalls < _VALLEY_STALLS) | (age >= 2)
-    patience = _SMALL_PATIENCE if design.blocks == 1 else _LARGE_PATIENCE
+    patience = _LARGE_PATIENCE if design.is_large else _SMALL_PATIENCE
     return due & (last.steps >= patience) & ~last.restart
 
 
-def _with_last_step(problem: Problem, basis: jax.Array, limits: Limits, end: _State) -> Solution:
+def _with_last_step(
+    problem: RegressionProblem, basis: jax.Array, limits: Limits, end: _State
+) -> Solution:
     """The solution, one preconditioned gradient step beyond the last pass."""
     point, search, progress = end
     step = search.step_size * dot(search.preconditioner, search.gradient)
@@ -265,69 +268,107 @@ def _with_last_step(problem: Problem, basis: jax.Array, limits: Limits, end: _St
 
 
 def _advance(
-    problem: Problem, basis: jax.Array, rule: ScaleRule, state: _State
+    problem: RegressionProblem, basis: jax.Array, rule: ScaleRule, state: _State
 ) -> tuple[_Point, jax.Array]:
     """The next point, and the length of the step to it as a multiple of the expected one."""
-    design, (point, search, progress) = problem.design, state
-    scale, restart, rescales = point.scale, progress.restart, rule.fixed is None
+    point, search, progress = state
     direction = dot(basis, dot(search.preconditioner, search.direction))
-    step = jnp.where(restart, point.x, scale * search.step_size * direction)
-    residual = jnp.where(restart, problem.b, point.residual)
+    step = jnp.where(progress.restart, point.x, point.scale * search.step_size * direction)
+    take = _step_in_one_pass if problem.design.is_large else _step_in_two_passes
+    return take(problem, rule, state, step)
 
-    def after(residual: jax.Array, change: jax.Array) -> jax.Array:
-        """On a restart `residual` is b, and rows that x fits to rounding are left with none."""
-        # If restarts go on, a huge row's terms cancel, and its rounding exceeds that of its target.
-        target = jnp.where(restart, residual, 0) * jnp.maximum(progress.steps - _LATE_STEPS, 1)
-        return problem.rounding.flushed(residual - change, target, point.x)
+
+def _step_in_two_passes(
+    problem: RegressionProblem, rule: ScaleRule, state: _State, step: jax.Array
+) -> tuple[_Point, jax.Array]:
+    """One product gives the change of the residual, and a second the score where the step ends."""
+    point = state.point
+    slope = dot(problem.downhill_from(point.score, point.x, point.scale), step / point.scale)
+    moved, length = _along(problem, rule, state, step, problem.design.times(step), slope)
+    return moved._replace(score=_score(problem, moved)), length
+
+
+def _step_in_one_pass(
+    problem: RegressionProblem, rule: ScaleRule, state: _State, step: jax.Array
+) -> tuple[_Point, jax.Array]:
+    """The pass that gives Z @ step also gives the score at the step's expected end.
+
+    The score at its true end, and at the next scale, is interpolated if that is near.
+    """
+    point, progress, rescales = state.point, state.progress, rule.fixed is None
 
     def respond(change: jax.Array, rows: tuple[jax.Array, jax.Array | None]) -> jax.Array:
-        v = after(rows[0], change) / scale
+        v = _less(problem, state, rows[0], change) / point.scale
         psi = problem.loss.psi(v)
         psi = jnp.stack([psi, problem.loss.curvature(v) * v]) if rescales else psi
         return psi if rows[1] is None else rows[1] * psi
 
-    # Where reading A is the cost, the pass that gives Z @ step also gives the score at the end of
-    # the step, and its derivative in the scale.
-    interpolates = design.blocks > 1
-    if interpolates:
-        change, ahead = design.round_trip(step, respond, (residual, problem.weights))
-        # An interpolated gradient could call a step downhill that is not.
-        slope = None
-    else:
-        change = design.times(step)
-        slope = dot(problem.downhill_from(point.score, point.x, scale), step / scale)
-    length = line_search(problem, point.x, residual, step, change, scale, restart, slope)
-    x = jnp.where(restart, point.x, point.x + length * step)
-    moved = point._replace(x=x, residual=after(residual, length * change))
-    moved = _rescale(problem, rule, moved, progress) if rescales else moved
-
-    def exact_score(_: jax.Array) -> jax.Array:
-        psi = problem.loss.psi(moved.residual / moved.scale)
-        return design.transposed_times(problem.weigh(psi))
-
-    if not interpolates:
-        return moved._replace(score=exact_score(x)), length
+    change, ahead = problem.design.round_trip(
+        step, respond, (_base(problem, state), problem.weights)
+    )
+    # An interpolated score could call a step downhill that is not, so it gives no slope.
+    moved, length = _along(problem, rule, state, step, change, None)
     ahead, by_scale = ahead if rescales else (ahead, 0)
-    rescaling = scale / moved.scale - 1
+    rescaling = point.scale / moved.scale - 1
     between = ahead + (1 - length) * (point.score - ahead) + rescaling * by_scale
     # Interpolation is exact for a quadratic cost, and errs by the square of the step otherwise.
     error = 0 if problem.quadratic else jnp.abs(length - 1) * progress.error
     usual = (length > _SHORTEST_INTERPOLATED) & (length < _LONGEST_INTERPOLATED)
-    close = restart | (usual & (error < _INTERPOLATION_ERROR))
+    close = progress.restart | (usual & (error < _INTERPOLATION_ERROR))
     close &= (jnp.abs(rescaling) < _INTERPOLATED_RESCALING) & jnp.isfinite(between[0])
-    return moved._replace(score=when(~close, exact_score, between)), length
+    return moved._replace(score=when(~close, lambda _: _score(problem, moved), between)), length
 
 
-def _rescale(problem: Problem, rule: ScaleRule, point: _Point, progress: _Progress) -> _Point:
+def _along(
+    problem: RegressionProblem,
+    rule: ScaleRule,
+    state: _State,
+    step: jax.Array,
+    change: jax.Array,
+    slope: jax.Array | None,
+) -> tuple[_Point, jax.Array]:
+    """The best point along `step`, where `change` is Z @ step. Its score is still the old one."""
+    point, restart, residual = state.point, state.progress.restart, _base(problem, state)
+    length = line_search(problem, point.x, residual, step, change, point.scale, restart, slope)
+    x = jnp.where(restart, point.x, point.x + length * step)
+    moved = point._replace(x=x, residual=_less(problem, state, residual, length * change))
+    return moved if rule.fixed is not None else _rescale(
+        problem, rule, moved, state.progress
+    ), length
+
+
+def _base(problem: RegressionProblem, state: _State) -> jax.Array:
+    """The residual that a step changes. A restart steps from 0 to x, and so from b."""
+    return jnp.where(state.progress.restart, problem.b, state.point.residual)
+
+
+def _less(
+    problem: RegressionProblem, state: _State, base: jax.Array, change: jax.Array
+) -> jax.Array:
+    """`base` − `change`. On a restart, rows that x fits to rounding are left with no residual."""
+    progress = state.progress
+    # If restarts go on, a huge row's terms cancel, and its rounding exceeds that of its target.
+    target = jnp.where(progress.restart, base, 0) * jnp.maximum(progress.steps - _LATE_STEPS, 1)
+    return problem.rounding.flushed(base - change, target, state.point.x)
+
+
+def _score(problem: RegressionProblem, point: _Point) -> jax.Array:
+    psi = problem.loss.psi(point.residual / point.scale)
+    return problem.design.transposed_times(problem.weigh(psi))
+
+
+def _rescale(
+    problem: RegressionProblem, rule: ScaleRule, point: _Point, progress: _Progress
+) -> _Point:
     """One step of the scale towards what the rule makes of the residual."""
     level = problem.rounding.level(point.x)
-    found = rule.target(problem, point.residual, point.scale)
+    found = rule.target(point.residual, problem.weights, point.scale)
     target, careful = jnp.maximum(found, level), progress.steps > _EAGER_SCALE_STEPS
     solved = is_sure(progress.error, point.scale, target) | (progress.stalls >= _FEW_STALLS)
     sure = careful & solved
     stepped = next_scale(point.scale_search, point.scale, target, sure)
     following, search = select(careful & ~sure, (point.scale, point.scale_search), stepped)
-    following = jnp.where(rule.is_unit(problem), target, following)
+    following = jnp.where(rule.is_unit, target, following)
     opening = rule.opening(found, found <= level, problem.mean(jnp.abs(point.residual)))
     first = progress.steps == 0
     scale = jnp.maximum(jnp.where(first, opening, following), level)
@@ -337,7 +378,7 @@ def _rescale(problem: Problem, rule: ScaleRule, point: _Point, progress: _Progre
 
 
 def _next_search(
-    problem: Problem,
+    problem: RegressionProblem,
     basis: jax.Array,
     state: _State,
     gradient: jax.Array,

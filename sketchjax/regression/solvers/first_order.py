@@ -8,9 +8,10 @@ import optax
 from jax import lax
 
 from sketchjax.core.products import dot
+from sketchjax.linalg.rank import positive_or
+from sketchjax.linalg.scale import MedianScale, ScaleRule, ScaleSearch, next_scale
 from sketchjax.regression.optimality import imbalance_of
-from sketchjax.regression.problem import Problem, positive_or
-from sketchjax.regression.scale import MedianScale, ScaleRule, ScaleSearch, next_scale
+from sketchjax.regression.problem import RegressionProblem
 from sketchjax.regression.solvers.descent import Limits, Solution
 from sketchjax.regression.solvers.reweighting import Guess
 
@@ -22,7 +23,7 @@ _CAP = 10
 
 def optimise(
     optimiser: optax.GradientTransformation,
-    problem: Problem,
+    problem: RegressionProblem,
     basis: jax.Array,
     rule: ScaleRule,
     guess: Guess,
@@ -37,7 +38,7 @@ def optimise(
     def one_round(state: tuple[Solution, ScaleSearch]) -> tuple[Solution, ScaleSearch]:
         last, scale_search = state
         level = problem.rounding.level(last.x)
-        target = rule.target(problem, last.residual, last.scale)
+        target = rule.target(last.residual, problem.weights, last.scale)
         scale, scale_search = next_scale(
             scale_search, last.scale, jnp.maximum(target, level), last.steps > 0
         )
@@ -48,7 +49,7 @@ def optimise(
         stiffness = problem.stiffness(scale)
 
         # Polyak's rule needs the cost itself. Outliers are capped, or a change would round away.
-        cap = _CAP * (1 + MedianScale().target(problem, v, jnp.ones_like(scale)))
+        cap = _CAP * (1 + MedianScale().target(v, problem.weights, jnp.ones_like(scale)))
         base = problem.mean(problem.loss(jnp.clip(v, -cap, cap)))
         base += 0 if stiffness is None else (stiffness * (last.x / scale) ** 2).sum() / 2
 
@@ -88,7 +89,7 @@ def optimise(
         return ~now.converged & (now.steps < limits.max_steps) & jnp.isfinite(now.x).all()
 
     residual = problem.residual(x)
-    target, wide = rule.target(problem, residual, scale), problem.mean(jnp.abs(residual))
+    target, wide = rule.target(residual, problem.weights, scale), problem.mean(jnp.abs(residual))
     scale = positive_or(rule.opening(target, target == 0, wide), scale)
     first = Solution(x, scale, residual, jnp.int32(0), no, no, x)
     end = lax.while_loop(unfinished, one_round, (first, ScaleSearch.at(scale)))[0]

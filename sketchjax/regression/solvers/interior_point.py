@@ -13,18 +13,27 @@ from jax import lax
 from sketchjax.core.products import dot
 from sketchjax.core.tracing import select
 from sketchjax.linalg.whitening import inverse_root
-from sketchjax.regression.problem import Problem
+from sketchjax.regression.problem import RegressionProblem
 from sketchjax.regression.solvers.descent import Limits
 
+# A warm start lies on the central path at this gap, in units of the width.
 _FIRST_GAP = 0.3
+# A step goes this share of the way to the boundary.
+_STEP_SHARE = 0.995
+# Mehrotra's centring aims at no less than this share of the gap.
+_LEAST_CENTRING = 1e-4
+# A gap above this has diverged.
+_DIVERGED = 1e12
+# The gap that rounding allows, and the gradient for each unit of the basis's norm.
+_GAP_ROUNDINGS, _GRADIENT_ROUNDINGS = 100, 20
 
 
 class Vertex(NamedTuple):
     """A solution, with the dual values that prove it optimal and the rows that it fits exactly."""
 
-    x: jax.Array
-    dual: jax.Array
-    active: jax.Array
+    x: jax.Array  # (k,)
+    dual: jax.Array  # (n,)
+    active: jax.Array  # (n,)
     steps: jax.Array
     converged: jax.Array
     gradient: jax.Array  # what the dual values leave unbalanced in each column
@@ -33,7 +42,7 @@ class Vertex(NamedTuple):
 
 
 class _Point(NamedTuple):
-    move: jax.Array  # from the start, in units of the width
+    move: jax.Array  # (k,): from the start, in units of the width. The others are (n,).
     positive: jax.Array
     negative: jax.Array
     up: jax.Array
@@ -43,11 +52,13 @@ class _Point(NamedTuple):
 def infeasibility(gradient: jax.Array, basis: jax.Array) -> jax.Array:
     """What dual values leave of the gradient, over what rounding allows."""
     eps = jnp.finfo(basis.dtype).eps
-    return jnp.linalg.norm(dot(gradient, basis)) / (eps**0.5 + 20 * eps * jnp.linalg.norm(basis))
+    return jnp.linalg.norm(dot(gradient, basis)) / (
+        eps**0.5 + _GRADIENT_ROUNDINGS * eps * jnp.linalg.norm(basis)
+    )
 
 
 def interior_point(
-    problem: Problem,
+    problem: RegressionProblem,
     basis: jax.Array,
     tau: jax.Array,
     start: jax.Array,
@@ -115,11 +126,11 @@ def interior_point(
 
         now = gap(point)
         guess = newton(jnp.zeros_like(now), jnp.zeros_like(now))
-        aim = now * jnp.clip((gap(advance(point, guess, 1.0)) / now) ** 3, 1e-4, 1)
+        aim = now * jnp.clip((gap(advance(point, guess, 1.0)) / now) ** 3, _LEAST_CENTRING, 1)
         change = newton(aim - guess.up * guess.positive, aim - guess.down * guess.negative)
-        following = advance(point, change, 0.995)
+        following = advance(point, change, _STEP_SHARE)
         after = gap(following)
-        sound = (after > 0) & (after < 1e12) & jnp.isfinite(following.move).all()
+        sound = (after > 0) & (after < _DIVERGED) & jnp.isfinite(following.move).all()
         return select(sound, following, point), steps + 1, ~sound | (after <= limits.tol)
 
     # The point of the central path at each residual. Outliers of any size are harmless there.
@@ -139,7 +150,7 @@ def interior_point(
     # What a nearly flat edge leaves unbalanced is a small part of one row's term.
     edge = eps**0.2 * len(basis) ** 0.5 * jnp.max(problem.weigh(jnp.ones_like(psi))) / problem.total
     balanced = infeasibility(gradient, basis) <= 1 + edge / eps**0.5
-    converged = balanced & (gap(point) <= jnp.maximum(limits.tol, 100 * eps))
+    converged = balanced & (gap(point) <= jnp.maximum(limits.tol, _GAP_ROUNDINGS * eps))
     active = live & (stiffness(point) > 1)
     x, unique = start + width * point.move, jnp.ones((), bool)
     return Vertex(x, psi, active, steps, converged, gradient, width * gap(point), unique)

@@ -1,4 +1,8 @@
-"""The step length along one direction, from the residual alone: it never reads A."""
+"""The step length along one direction, from the residual alone: it never reads A.
+
+It seeks a zero of the slope by the secant method, kept within a bracket, and stops by the strong
+Wolfe condition on the slope (Nocedal and Wright, Numerical Optimization, 3.1).
+"""
 
 from typing import NamedTuple
 
@@ -8,7 +12,7 @@ from jax import lax
 
 from sketchjax.core.products import dot
 from sketchjax.losses import traits_of
-from sketchjax.regression.problem import Problem
+from sketchjax.regression.problem import RegressionProblem
 
 # A step is good enough once the slope has fallen to this share.
 _FLAT = 0.1
@@ -17,6 +21,14 @@ _FLAT_IF_SMALL = 0.3
 # A step must end on the kink that stops it, or the next Hessian would not hold it there.
 _FLAT_IF_KINKED = 1e-3
 _MAX_TRIALS = 80
+# Until the slope changes sign, trial i is at most this to the power i times as long as the last.
+_GROWTH = 4.0
+# A bracket that starts at 0 shrinks by this factor. One wider than `_GROWTH` is halved in log t.
+_SHRINKING = 16
+# After the first two trials, only one in so many is a secant.
+_SECANT_PERIOD = 3
+# A cost has risen, or a bracket has closed, at this many roundings.
+_COST_ROUNDINGS, _BRACKET_ROUNDINGS = 16, 4
 
 
 class _Search(NamedTuple):
@@ -30,7 +42,7 @@ class _Search(NamedTuple):
 
 
 def line_search(
-    problem: Problem,
+    problem: RegressionProblem,
     x: jax.Array,
     residual: jax.Array,
     step: jax.Array,
@@ -45,7 +57,7 @@ def line_search(
     at t = 0, if that is known.
     """
     loss, stiffness = problem.loss, problem.stiffness(scale)
-    small = problem.design.has_cheap_rows and problem.design.blocks == 1
+    small = problem.design.has_cheap_rows and not problem.design.is_large
     share = _FLAT_IF_SMALL if small and loss.convex else _FLAT
     share = _FLAT_IF_KINKED if traits_of(loss).kinked else share
     inverse = 1 / scale
@@ -60,7 +72,7 @@ def line_search(
 
     def rises(t: jax.Array) -> jax.Array:
         before, after = loss(residual * inverse), loss((residual - t * change) * inverse)
-        growth = problem.mean(after - before * (1 + 16 * problem.eps))
+        growth = problem.mean(after - before * (1 + _COST_ROUNDINGS * problem.eps))
         return growth + t * (ridge_slope + t * ridge_bend / 2) > 0
 
     zero = jnp.zeros_like(scale)
@@ -79,16 +91,20 @@ def line_search(
 
         fall = search.low_slope - slope
         onwards = jnp.where(fall > 0, t + (t - search.low) * slope / fall, jnp.inf)
-        onwards = jnp.minimum(onwards, t * 4.0 ** (search.trials + 1))
+        onwards = jnp.minimum(onwards, t * _GROWTH ** (search.trials + 1))
         secant = low + (high - low) * low_slope / (low_slope - high_slope)
         # Near kinks the slope is a staircase, on which only halving is sure to gain.
-        halved = jnp.where(high > 4 * low, jnp.sqrt(low * high), (low + high) / 2)
-        halved = jnp.where(low > 0, halved, high / 16)
-        between = jnp.where((search.trials < 2) | (search.trials % 3 == 0), secant, halved)
+        halved = jnp.where(high > _GROWTH * low, jnp.sqrt(low * high), (low + high) / 2)
+        halved = jnp.where(low > 0, halved, high / _SHRINKING)
+        between = jnp.where(
+            (search.trials < 2) | (search.trials % _SECANT_PERIOD == 0), secant, halved
+        )
         trial = jnp.where(jnp.isfinite(high), between, onwards)
 
         flat = jnp.abs(slope) <= share * initial
-        stuck = (high - low <= 4 * problem.eps * low) | (search.trials >= _MAX_TRIALS)
+        stuck = (high - low <= _BRACKET_ROUNDINGS * problem.eps * low) | (
+            search.trials >= _MAX_TRIALS
+        )
         # Where the first trial is flat the cost is nearly quadratic, and the secant is free.
         trial = jnp.where(flat & (search.trials > 0), t, jnp.where(stuck & ~flat, low, trial))
         return _Search(trial, low, low_slope, high, high_slope, search.trials + 1, flat | stuck)

@@ -13,18 +13,24 @@ from jax import lax
 from sketchjax.core.sharding import running_total
 from sketchjax.core.tracing import select, when
 from sketchjax.linalg.quantiles import middle_values
-from sketchjax.operators.dense import Dense
+from sketchjax.linalg.rank import positive_or
 from sketchjax.operators.design import Design
 from sketchjax.regression.loss_forms import quantile_level
-from sketchjax.regression.problem import Problem, positive_or
+from sketchjax.regression.problem import RegressionProblem
 from sketchjax.regression.reduction import row_norms
 from sketchjax.regression.solvers.crossover import cross_over
 from sketchjax.regression.solvers.descent import Limits, Solution
 from sketchjax.regression.solvers.interior_point import Vertex, infeasibility, interior_point
 
-_BAND_ROUNDS = 4
-_FULL_ROUNDS = 3
-_BAND_STEPS = 50
+# The band holds so many times √(nk) rows, which is about how many a smooth fit can misplace, and
+# so many more for each unknown.
+_BAND_FACTOR, _BAND_ROWS_PER_UNKNOWN = 2, 20
+# It saves time only if there are this many times as many rows.
+_BAND_SAVING = 6
+# Its edge is placed to this share, and leaves that share of it spare.
+_BAND_SLACK = 0.1
+# After so many bands, or a band with so many steps, all rows are solved, at most so many times.
+_BAND_ROUNDS, _BAND_STEPS, _FULL_ROUNDS = 4, 50, 3
 # Each finer round gains half of the digits, and float32 spans ten times its digits.
 _FINER_ROUNDS = 24
 # The gap that an interior point can reach, over the typical residual.
@@ -40,13 +46,13 @@ class _Round(NamedTuple):
 def band_size(design: Design) -> int | None:
     """How many rows the linear program keeps, or None for all of them."""
     count, width = design.shape
-    size = int(2 * (count * width) ** 0.5) + 20 * width
-    return size if design.has_cheap_rows and 6 * size < count else None
+    size = int(_BAND_FACTOR * (count * width) ** 0.5) + _BAND_ROWS_PER_UNKNOWN * width
+    return size if design.has_cheap_rows and _BAND_SAVING * size < count else None
 
 
 def solve_exactly(
     key: jax.Array,
-    problem: Problem,
+    problem: RegressionProblem,
     basis: jax.Array,
     share: jax.Array,
     smooth: Solution,
@@ -126,8 +132,8 @@ def solve_exactly(
         outside = problem.design.transposed_times(problem.weigh(jnp.where(member, 0, signs)))
         weights = inside * (1 if problem.weights is None else problem.weights[rows])
         band = problem.on_rows(
-            Dense(problem.design.take(rows)), problem.b[rows], weights.astype(residual.dtype)
-        ).replace(total=problem.total)
+            problem.design.take(rows), problem.b[rows], weights.astype(residual.dtype)
+        ).replace(known_total=problem.total)
         found = interior_point(band, basis, tau, last.x, residual[rows], width, brief, outside)
 
         moved = problem.residual(found.x)
@@ -151,8 +157,8 @@ def solve_exactly(
 
 def _nearest(distance: jax.Array, size: int, guess: jax.Array) -> tuple[jax.Array, jax.Array]:
     """`size` row numbers that hold the rows of least distance, and which of them count."""
-    share = 0.9 * size / len(distance)
-    bound = middle_values(distance, None, guess, rtol=0.1, share=share)[0]
+    share = (1 - _BAND_SLACK) * size / len(distance)
+    bound = middle_values(distance, None, guess, rtol=_BAND_SLACK, share=share)[0]
     counts = running_total(((distance <= bound) & (distance < jnp.inf)).astype(jnp.int32))
     ranks = jnp.arange(1, size + 1, dtype=jnp.int32)
     return jnp.minimum(jnp.searchsorted(counts, ranks), len(distance) - 1), ranks <= counts[-1]

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from sketchjax.core.products import dot
+from sketchjax.linalg.rank import positive_or
+from sketchjax.linalg.scale import ScaleRule
 from sketchjax.linalg.whitening import inverse_root
-from sketchjax.regression.problem import Problem, positive_or
-from sketchjax.regression.scale import ScaleRule
+from sketchjax.regression.problem import RegressionProblem
 
 _MAX_STEPS = 40
 # A step of this share of the scale is well inside the error of any sample.
@@ -31,14 +32,14 @@ def damped_solve(hessian: jax.Array, downhill: jax.Array, typical: jax.Array) ->
     return dot(root, dot(downhill, root))
 
 
-def rough_fit(problem: Problem, basis: jax.Array, rule: ScaleRule, start: Guess) -> Guess:
+def rough_fit(problem: RegressionProblem, basis: jax.Array, rule: ScaleRule, start: Guess) -> Guess:
     """Nearly the minimiser, for a convex loss whose ψ(v)/v does not rise with |v|."""
     fixed = rule.fixed is not None
 
     def step(state: Any) -> Any:
         x, scale, _, steps, _ = state
         residual = problem.residual(x)
-        target = rule.target(problem, residual, scale)
+        target = rule.target(residual, problem.weights, scale)
         # Where most rows fit, any smaller scale will do.
         scale = target if fixed else positive_or(target, scale / 4)
         weights = problem.weigh(problem.loss.weight(residual / scale))

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from sketchjax.regression.problem import RegressionProblem
 from sketchjax.regression.reduction import row_norms
-from sketchjax.regression.task import Task
 from sketchjax.sketches.sampling.row_sample import draw
 
 _SAMPLE_ROWS = 255
@@ -13,15 +13,15 @@ _SAMPLE_ROWS = 255
 _ORDINARY = 20
 
 
-def tamed_weights(task: Task) -> jax.Array | None:
-    """The weights to whiten with: the task's own for a convex loss, which feels every row."""
-    if task.loss.convex:
-        return task.weights
-    design, key = task.design(), jax.random.key(0)
-    weights = jnp.ones_like(task.b) if task.weights is None else task.weights
+def tamed_weights(problem: RegressionProblem) -> jax.Array | None:
+    """The weights to whiten with: the problem's own for a convex loss, which feels every row."""
+    if problem.loss.convex:
+        return problem.weights
+    design, key = problem.design, jax.random.key(0)
+    weights = jnp.ones_like(problem.b) if problem.weights is None else problem.weights
     # Without the barrier, XLA would work out the sample from constant weights as it compiles.
     rows = design.matrix.take(draw(key, _SAMPLE_ROWS, lax.optimization_barrier(weights)).indices)
-    centre = jnp.median(rows, axis=0) if task.intercept else design.shift
+    centre = jnp.median(rows, axis=0) if problem.intercept else design.shift
     # Zeros are left out, or a dummy column would have no typical deviation.
     typical = jnp.nanmedian(jnp.where(rows == centre, jnp.nan, jnp.abs(rows - centre)), axis=0)
     design = design.replace(shift=centre, gain=jnp.where(typical > 0, 1 / typical, 0))

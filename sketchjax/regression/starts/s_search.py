@@ -3,6 +3,9 @@
 Many subsets are fitted and improved on a few rows, and the best few on more. Some are random sets
 of k rows, as in Salibian-Barrera and Yohai's fast-S. With many columns such a set is rarely clean,
 so the others are the half of the rows that lies nearest the median in some direction.
+
+A dummy column can settle on outliers and reject its other rows. Reweighting cannot free it, since
+rejected rows have no influence, so each such column also tries to fit a few of those.
 """
 
 from typing import Any
@@ -17,13 +20,12 @@ from sketchjax.core.products import dot
 from sketchjax.core.tracing import when
 from sketchjax.core.tuning import block_length
 from sketchjax.linalg.quantiles import middle_values
+from sketchjax.linalg.rank import positive_or
+from sketchjax.linalg.scale import S_LOSS, MedianScale, ScaleRule, bisquare
 from sketchjax.losses import Huber
-from sketchjax.operators.dense import Dense
-from sketchjax.regression.problem import Problem, positive_or
+from sketchjax.regression.problem import RegressionProblem
 from sketchjax.regression.reduction import row_norms
-from sketchjax.regression.scale import S_LOSS, MedianScale, ScaleRule, bisquare
 from sketchjax.regression.solvers.reweighting import Guess, damped_solve, rough_fit
-from sketchjax.regression.starts.rare_categories import rare_categories, refit_rare_categories
 from sketchjax.sketches.sampling.row_sample import draw
 
 _MOST_TRIALS = 500
@@ -36,9 +38,18 @@ _LEVEL_TRIALS = 4
 # Two fits are of different kinds if the mean bisquare of their difference is above this.
 _DISTINCT = 0.35
 
+# In a level of a few rows, the S-estimate's own narrow loss can prefer a tight minority.
+_WIDENING = 3
+# An odd number, so that the median is one of the values.
+_MEDIAN_ROWS = 63
+
 
 def s_start(
-    key: jax.Array, problem: Problem, tamed: jax.Array | None, basis: jax.Array, rule: ScaleRule
+    key: jax.Array,
+    problem: RegressionProblem,
+    tamed: jax.Array | None,
+    basis: jax.Array,
+    rule: ScaleRule,
 ) -> Guess:
     """The x with the least S-scale that the search finds. `basis` whitens the `tamed` weights."""
     assert tamed is not None
@@ -52,23 +63,21 @@ def s_start(
         chosen, shares = drawn.indices, drawn.weights
     else:
         chosen, shares = jnp.arange(count), jnp.ones_like(tamed)
-    rows, b, weights = Dense(design.take(chosen)), problem.b[chosen], shares * own[chosen]
-    sample = problem.on_rows(
-        Dense(jnp.clip(dot(rows.values, basis), -_HUGE, _HUGE)), b, weights
-    ).replace(penalty=None, rounding=problem.rounding.in_basis(basis))
-    stride = max(len(b) // max(400, 8 * width), 1)
-    few = sample.on_rows(
-        Dense(sample.design.matrix.values[::stride]), b[::stride], weights[::stride]
+    rows, b, weights = design.take(chosen), problem.b[chosen], shares * own[chosen]
+    sample = problem.on_rows(jnp.clip(dot(rows, basis), -_HUGE, _HUGE), b, weights).replace(
+        penalty=None, known_rounding=problem.rounding.in_basis(basis)
     )
+    stride = max(len(b) // max(400, 8 * width), 1)
+    few = sample.on_rows(sample.design.matrix.values[::stride], b[::stride], weights[::stride])
     least = problem.rounding.unit * problem.eps
 
     def refine(
-        data: Problem, y: jax.Array, scale: jax.Array, weights: jax.Array, steps: int
+        data: RegressionProblem, y: jax.Array, scale: jax.Array, weights: jax.Array, steps: int
     ) -> tuple[jax.Array, jax.Array]:
         def step(_: int, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             y = _refit(data, state[0], state[2])
             residual = data.residual(y)
-            scale = jnp.maximum(rule.target(data, residual, state[1]), least)
+            scale = jnp.maximum(rule.target(residual, data.weights, state[1]), least)
             return y, scale, data.weigh(S_LOSS.weight(residual / scale))
 
         return lax.fori_loop(0, steps, step, (y, scale, weights))[:2]
@@ -79,7 +88,7 @@ def s_start(
     convex = sample.replace(loss=Huber(), weights=shares * tamed[chosen])
     base, scale, _ = rough_fit(convex, identity, MedianScale(), zero)
     trials = int(min(max(_TRIAL_FLOPS / (len(few.b) * width**2), 24), _MOST_TRIALS))
-    subsets = _subsets(key, few, rows.values[::stride], trials)
+    subsets = _subsets(key, few, rows[::stride], trials)
     subsets = subsets.at[0].set(few.weigh(S_LOSS.weight(few.residual(base) / scale)))
 
     def try_subsets(block: jax.Array, *_: object) -> tuple[tuple[jax.Array, jax.Array], None]:
@@ -89,7 +98,7 @@ def s_start(
     ys, scales = sweep(try_subsets, subsets, group)[0]
     best = _finalists(few, ys, jnp.nan_to_num(scales, nan=jnp.inf))
 
-    levels = rare_categories(key, rows.values, weights)
+    levels = rare_categories(key, rows, weights)
     priorities = uniforms(key, "levels", (_ROUNDS * _LEVEL_TRIALS, len(b)), b)
 
     def one_round(state: Any, priorities: jax.Array) -> tuple[Any, None]:
@@ -110,13 +119,13 @@ def s_start(
     if count > size:
         # Rival fits can differ by less than the noise of the sample.
         scales = lax.map(
-            lambda at: rule.target(problem, problem.residual(at[0]), at[1]), (xs, scales)
+            lambda at: rule.target(problem.residual(at[0]), problem.weights, at[1]), (xs, scales)
         )
     winner = jnp.nanargmin(scales)
     return Guess(xs[winner], jnp.maximum(scales[winner], least), zero.step_size)
 
 
-def _finalists(data: Problem, ys: jax.Array, scales: jax.Array) -> jax.Array:
+def _finalists(data: RegressionProblem, ys: jax.Array, scales: jax.Array) -> jax.Array:
     """The best trials, and the best of each other kind, since the best tend to be one fit."""
     fitted = data.design.times(ys.T).T
 
@@ -129,14 +138,14 @@ def _finalists(data: Problem, ys: jax.Array, scales: jax.Array) -> jax.Array:
     return jnp.concatenate([lax.top_k(-scales, _FINALISTS)[1], distinct[1:]])
 
 
-def _refit(data: Problem, y: jax.Array, weights: jax.Array) -> jax.Array:
+def _refit(data: RegressionProblem, y: jax.Array, weights: jax.Array) -> jax.Array:
     """Weighted least squares. Directions that the weights leave open keep their fitted values."""
     gram = data.design.gram(weights)
     downhill = data.design.transposed_times(weights * data.residual(y))
     return y + damped_solve(gram, downhill, jnp.trace(gram) / len(y))
 
 
-def _subsets(key: jax.Array, data: Problem, rows: jax.Array, trials: int) -> jax.Array:
+def _subsets(key: jax.Array, data: RegressionProblem, rows: jax.Array, trials: int) -> jax.Array:
     """One row of weights for each trial."""
     assert data.weights is not None
     count, width = rows.shape
@@ -157,3 +166,34 @@ def _subsets(key: jax.Array, data: Problem, rows: jax.Array, trials: int) -> jax
     distances = jnp.concatenate([balls, jnp.abs(dot(points[picks[2:halves, 0]], points.T))])
     central = (distances <= jax.vmap(median)(distances)[:, None]) * data.weights
     return jnp.concatenate([elemental, central])
+
+
+def rare_categories(key: jax.Array, rows: jax.Array, weights: jax.Array) -> jax.Array:
+    """Each column less its usual value, if three rows in four have that value, and otherwise 0."""
+    columns = rows - jnp.sort(rows[draw(key, _MEDIAN_ROWS, weights).indices], 0)[_MEDIAN_ROWS // 2]
+    is_level = dot(weights, (columns != 0).astype(rows.dtype)) < weights.sum() / 4
+    return jnp.where(is_level & (weights > 0)[:, None], columns, 0)
+
+
+def refit_rare_categories(
+    data: RegressionProblem, columns: jax.Array, v: jax.Array, priorities: jax.Array
+) -> jax.Array:
+    """The scaled residuals v after each of `rare_categories` has tried to fit a few rejected rows.
+
+    Each row of `priorities`, in (−1, 1), ranks the rows for one trial.
+    """
+    weights, each = data.weigh(jnp.ones_like(v)), jnp.arange(columns.shape[1])
+    rejected = (columns != 0) & (jnp.abs(v) > _WIDENING * S_LOSS.c)[:, None]
+
+    def gain(moved: jax.Array) -> jax.Array:
+        return dot(bisquare(v / _WIDENING) - bisquare(moved / _WIDENING), weights)
+
+    def trial(priority: jax.Array) -> tuple[jax.Array, jax.Array]:
+        row = jnp.argmax(jnp.where(rejected, priority[:, None], -1), axis=0)
+        move = jnp.where(rejected[row, each], v[row] / columns[row, each], 0)
+        return move, gain(v - (columns * move).T)
+
+    moves, gains = lax.map(trial, priorities)
+    moved = v - dot(columns, jnp.where(gains.max(0) > 0, moves[gains.argmax(0), each], 0))
+    # Columns that share rows can spoil each other's gains.
+    return jnp.where(gain(moved) > 0, moved, v)

@@ -17,14 +17,14 @@ from sketchjax.arguments.options import as_flag
 from sketchjax.core.boundary import public
 from sketchjax.core.hashing import below, probes, seed_at, seed_of
 from sketchjax.core.internals import is_eager, is_traced, standard_promotion
-from sketchjax.core.precision import host_precision
 from sketchjax.core.products import dot, transposed_dot
 from sketchjax.core.sharding import with_automatic_axes
 from sketchjax.core.tracing import when
-from sketchjax.linalg.whitening import raw_design, whiten
-from sketchjax.operators.dense import Dense
+from sketchjax.core.transfer import host_precision
+from sketchjax.linalg.rank import is_resolved
+from sketchjax.linalg.whitening import whiten
+from sketchjax.operators.design import Design, scale_rows
 from sketchjax.sketches.hashed import Hashed
-from sketchjax.sketches.sampling.rows import Rows
 
 T = TypeVar("T")
 
@@ -70,7 +70,7 @@ def scorable(A: Any, *others: Any, throw: bool) -> Iterator[tuple[Matrix, Callab
 
     Bad values turn a result to NaN. Outside transformations, finishing then raises if `throw`.
     """
-    A = numeric(A.todense() if isinstance(A, Dense) else A, "A")
+    A = numeric(A, "A")
 
     def finish(result: T, inputs: str) -> T:
         if as_flag(throw, "throw") and is_eager() and not _all_finite(result):
@@ -78,7 +78,7 @@ def scorable(A: Any, *others: Any, throw: bool) -> Iterator[tuple[Matrix, Callab
         return to_caller(result)
 
     with host_precision(A, *others) as to_caller:
-        matrix = as_matrix(A, "A", compute_dtype(A, *others))
+        matrix = as_matrix(A, "A", compute_dtype(A, *others), in_blocks=True)
         if 0 in A.shape or A.shape[0] >= 2**31:
             raise ValueError(f"A needs a column and from 1 to 2³¹ − 1 rows, got shape {A.shape}")
         yield matrix, finish
@@ -137,23 +137,34 @@ class _Layers(Hashed):
         return (below(bits, size).astype(jnp.int32) + layer * size).astype(jnp.int32)
 
 
-def estimated_leverage(key: jax.Array, rows: Rows, *, unmask: bool = False) -> jax.Array:
-    """Leverage scores within a small factor, in two cheap passes. They are NaN for bad values.
+def estimated_leverage(
+    key: jax.Array,
+    design: Design,
+    roots: jax.Array | None = None,
+    beside: jax.Array | None = None,
+    *,
+    unmask: bool = False,
+) -> jax.Array:
+    """The leverage scores of diag(roots)·[design, beside] within a small factor, in two passes.
 
-    With `unmask`, a row also scores 1/α of its leverage in a random group of one row in α, for
-    α = 32, 32², ... That finds the rows that a few larger ones hide.
+    They are NaN for bad values. With `unmask`, a row also scores 1/α of its leverage in a random
+    group of one row in α, for α = 32, 32², ... That finds the rows that a few larger ones hide.
     """
-    count, width = rows.shape
+    count, width = design.shape[0], design.shape[1] + (0 if beside is None else beside.shape[1])
     layers = 1 + unmask * max(math.floor(math.log(count / (4 * width), _GROUP_RATIO)), 0)
     height = max(4 * width, min(1024, 4 * count))
-    parts = rows.sketched(_Layers(key, layers * height, count, layers)).reshape(layers, height, -1)
+    sketch = _Layers(key, layers * height, count, layers)
+    parts = design.sketch_weighted(sketch, roots)
+    if beside is not None:
+        parts = jnp.hstack([parts, sketch @ scale_rows(beside, roots)])
+    parts = parts.reshape(layers, height, -1)
     groups = jnp.stack([parts[layer:].sum(0) for layer in range(layers)])
-    bases = jax.vmap(_whitened, (0, None))(groups, probes(key, parts, PROBES))
+    first, *others = jax.vmap(_whitened, (0, None))(groups, probes(key, parts, PROBES))
     if width > PROBES:
         # Half of the probes are enough for the smaller groups.
-        norms = rows.squared_norms(bases[0], *(bases[1:, :, : PROBES // 2] * 2**0.5))
-    else:
-        norms = rows.squared_norms(*bases)
+        others = [basis[:, : PROBES // 2] * 2**0.5 for basis in others]
+    norms = design.squared_norms(first, *others, beside=beside)
+    norms = scale_rows(norms, None if roots is None else roots**2)
     scores = jnp.where(norms < 1, norms, 1)
     best = functools.reduce(jnp.maximum, (scores[:, h] / _GROUP_RATIO**h for h in range(layers)))
     return jnp.where(jnp.isfinite(parts).all(), best, jnp.nan)
@@ -170,37 +181,38 @@ def _lewis_weights(matrix: Matrix, p: Any, rounds: int) -> jax.Array:
         @jax.checkpoint
         def improve(state: Any, _: None) -> tuple[Any, None]:
             weights, scale = lewis_step(state[0], state[1], p)
-            basis = _orthonormalised(*lax.stop_gradient((Rows(matrix, scale=scale), state[2])), 0)
+            basis = _orthonormalised(*lax.stop_gradient((matrix, scale**2, state[2])), 0)
             return (weights, _scores(matrix, scale, basis), basis), None
 
         return lax.scan(improve, (jnp.ones_like(scores), scores, basis), length=rounds)[0][1]
 
-    return with_automatic_axes(
-        iterate, matrix, p, layout=jax.P(jax.typeof(matrix.values).sharding.spec[0])
-    )
+    return with_automatic_axes(iterate, matrix, p, layout=jax.P(matrix.row_layout))
 
 
 def _column_basis(matrix: Matrix) -> jax.Array:
     """B for which matrix @ B has orthonormal columns, and columns of zeros past its rank."""
-    found = whiten(raw_design(matrix, None, False), None, thorough=True)
+    found = whiten(matrix.design(), None, thorough=True)
     basis = found.gain[:, None] * jnp.where(found.kept, found.basis, 0) / matrix.shape[0] ** 0.5
     # A Gram matrix's rounding errors grow by the variance inflation factors.
     rough = (found.basis**2).sum(1).max() > jnp.finfo(basis.dtype).eps ** -0.25
     # In this basis a direction has length near 1, or near 0 if the matrix lacks it.
-    return when(rough, lambda basis: _orthonormalised(Rows(matrix), basis, 0.1), basis)
+    return when(rough, lambda basis: _orthonormalised(matrix, None, basis, 0.1), basis)
 
 
-def _orthonormalised(rows: Rows, basis: jax.Array, floor: float) -> jax.Array:
-    """`basis`, made orthonormal for `rows`. Directions of squared length under `floor` go."""
-    values, vectors = jnp.linalg.eigh(rows.gram(basis))
-    absent = values <= jnp.maximum(floor, 10 * jnp.finfo(values.dtype).eps * values[-1])
+def _orthonormalised(
+    matrix: Matrix, weights: jax.Array | None, basis: jax.Array, floor: float
+) -> jax.Array:
+    """`basis`, made orthonormal for the rows. Directions of squared length under `floor` go."""
+    values, vectors = jnp.linalg.eigh(matrix.centred(None).gram_by_products(weights, basis))
+    absent = ~is_resolved(values, floor) & jnp.isfinite(values)
     return dot(basis, jnp.where(absent, 0, vectors * lax.rsqrt(values)))
 
 
 @jax.custom_jvp
 def _scores(matrix: Matrix, scale: jax.Array | None, basis: jax.Array) -> jax.Array:
     """The leverage scores of diag(scale)·matrix, which the constant `basis` makes orthonormal."""
-    return Rows(matrix, scale=scale).squared_norms(basis)[:, 0]
+    norms = matrix.centred(None).squared_norms(basis)[:, 0]
+    return scale_rows(norms, None if scale is None else scale**2)
 
 
 @_scores.defjvp

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,8 @@ from sketchjax.core.sharding import running_total
 from sketchjax.core.transfer import on_device, private_copy
 from sketchjax.operators.sparse import Sparse
 from sketchjax.sketches.base import Sketch
+
+T = TypeVar("T")
 
 _MAX_ROWS = 2**31 - 1
 
@@ -82,6 +85,17 @@ class RowSample(Sketch):
         return self._within(block.take, block.shape[0], start)
 
 
+def draws_by(chances: Literal["row", "sensitivity"]) -> Callable[[T], T]:
+    """State what a sampler's chances follow, so that a fit can allow for its own weights."""
+
+    def mark(sampler: T) -> T:
+        vars(sampler)["draws_by"] = chances
+        return sampler
+
+    return mark
+
+
+@draws_by("row")
 @public
 def uniform_sample(key: jax.Array, m: int, n: int) -> RowSample:
     """m of n rows, each equally likely, with weights n/m.

@@ -14,8 +14,10 @@ from sketchjax.core.internals import is_eager
 from sketchjax.core.products import dot, transposed_dot
 from sketchjax.core.programs import jit_on_any_mesh
 from sketchjax.core.transfer import on_device
+from sketchjax.linalg.rank import is_resolved
 from sketchjax.losses import Loss, traits_of
-from sketchjax.operators.dense import Dense
+from sketchjax.operators.design import Design
+from sketchjax.operators.typical import middle_of
 from sketchjax.sketches.sampling.leverage import (
     PROBES,
     estimated_leverage,
@@ -23,8 +25,7 @@ from sketchjax.sketches.sampling.leverage import (
     lewis_step,
     scorable,
 )
-from sketchjax.sketches.sampling.row_sample import RowSample, draw
-from sketchjax.sketches.sampling.rows import Rows
+from sketchjax.sketches.sampling.row_sample import RowSample, draw, draws_by
 
 # Every row keeps some chance, or the cost of rows with score 0 would be left out.
 _UNIFORM_SHARE = 1 / 32
@@ -52,6 +53,7 @@ def lewis_sample(key: jax.Array, m: int, A: Any, p: Any = 1.0, *, throw: bool = 
         return finish(_lewis_sample(as_key(key), as_size(m, "m"), matrix, p, rounds), "A")
 
 
+@draws_by("sensitivity")
 @public
 def sensitivity_sample(
     key: jax.Array,
@@ -130,12 +132,12 @@ def _draw_mixed(key: jax.Array, m: int, scores: jax.Array) -> RowSample:
 
 @jit_on_any_mesh(1, 4)
 def _lewis_sample(key: jax.Array, m: int, matrix: Matrix, p: Any, rounds: int) -> RowSample:
-    rows, p = lax.stop_gradient((Rows(matrix), p))
+    rows, p = lax.stop_gradient((matrix.centred(None), p))
     if rounds == 0:
         return _draw_mixed(key, m, estimated_leverage(key, rows))
 
     def improve(_: jax.Array, state: Any) -> Any:
-        scores = estimated_leverage(key, rows.rescaled(state[1]))
+        scores = estimated_leverage(key, rows, state[1])
         return *lewis_step(state[0], scores, p), scores
 
     ones = lax.optimization_barrier(jnp.ones(rows.shape[0], rows.dtype))
@@ -152,11 +154,11 @@ def _residual_sample(
         largest = jnp.abs(basis).max(0)
         unit = jnp.nan_to_num(basis / jnp.where(largest == 0, 1, largest))
         U, s, _ = jnp.linalg.svd(unit, full_matrices=False)
-        U = jnp.where(s > max(basis.shape) * jnp.finfo(s.dtype).eps * s[0], U, 0)
+        U = jnp.where(is_resolved(s, data=True), U, 0)
         directions -= dot(U, transposed_dot(U, directions))
-    rows = Rows(matrix)
+    rows = matrix.centred(None)
     squares = rows.squared_norms(directions)[:, 0]
-    valid = (squares < rows.ceiling) & jnp.isfinite(basis).all()
+    valid = jnp.isfinite(squares) & jnp.isfinite(basis).all()
     return _draw_mixed(
         key, m, jnp.where(valid, loss(jnp.sqrt(squares)), jnp.nan).astype(rows.dtype)
     )
@@ -192,22 +194,20 @@ def sensitivities(
     mass = lax.optimization_barrier(jnp.ones(count, b.dtype) if weights is None else weights)
     mass = jnp.where(mass < 0, jnp.nan, mass)
     mass, matrix, b = lax.stop_gradient((mass / mass.sum(), matrix, b.reshape(count, -1)))
-    rows = _with_intercept(matrix, b, mass > 0) if intercept else Rows(matrix, b)
-    rows = rows if weights is None else rows.rescaled(jnp.sqrt(mass))
-    total = mass + 2 * _shares(estimated_leverage(key, rows, unmask=unmask))
+    rows, beside = _with_intercept(matrix, b, mass > 0) if intercept else (matrix.centred(None), b)
+    roots = None if weights is None else jnp.sqrt(mass)
+    total = mass + 2 * _shares(estimated_leverage(key, rows, roots, beside, unmask=unmask))
     return jnp.where(mass == 0, 0, total)
 
 
-def _with_intercept(matrix: Matrix, b: jax.Array, live: jax.Array) -> Rows:
-    """[A b 1], less the median of three live rows, so that offsets cost no digits."""
+def _with_intercept(matrix: Matrix, b: jax.Array, live: jax.Array) -> tuple[Design, jax.Array]:
+    """A and [b 1], less the median of three live rows, so that offsets cost no digits."""
     count = len(b)
     index = lax.iota(jnp.int32, count)
     first, last = jnp.where(live, index, count).min(), jnp.where(live, index, 0).max()
     middle = jnp.where(live & (index - first >= (last - first) // 2), index, last).min()
 
-    def typical(values: jax.Array) -> jax.Array:
-        x, y, z = values[jnp.stack([first, middle, last])]
-        return jnp.clip(z, jnp.minimum(x, y), jnp.maximum(x, y))
-
-    shift = typical(matrix.values) if isinstance(matrix, Dense) else None
-    return Rows(matrix, jnp.hstack([b - typical(b), jnp.ones((count, 1), b.dtype)]), None, shift)
+    three = jnp.stack([first, middle, last])
+    shift = middle_of(*matrix.take(three)) if matrix.has_cheap_rows else None
+    ones = jnp.ones((count, 1), b.dtype)
+    return matrix.centred(shift), jnp.hstack([b - middle_of(*b[three]), ones])

@@ -12,7 +12,7 @@ from sketchjax.core.tuning import fuses_reductions
 _PANEL_WIDTH = 200
 
 
-class Block(NamedTuple):
+class Rows(NamedTuple):
     """[columns, ones] if `intercept`, else `columns`. A dead row is zero in both.
 
     The two stay apart because one more column would spoil the alignment of the others.
@@ -32,7 +32,7 @@ class Block(NamedTuple):
             dot(self.columns, x[:-1]) + (self.ones if x.ndim == 1 else self.ones[:, None]) * x[-1]
         )
 
-    def combine(self, y: jax.Array, precise: bool) -> jax.Array:
+    def combine(self, y: jax.Array, precise: bool = False) -> jax.Array:
         """y @ self, for one row y or a few. A sum is more `precise` than a product."""
         if not (precise or fuses_reductions()):
             sums = dot(y, self.columns)
@@ -57,7 +57,7 @@ class Block(NamedTuple):
         gram = _symmetric_product(rows if weights is None else rows * weights[:, None], rows)
         if basis is not None or not self.intercept:
             return gram
-        edge = self.combine(self.ones if weights is None else weights, precise=False)
+        edge = self.combine(self.ones if weights is None else weights)
         return jnp.vstack([jnp.column_stack([gram, edge[:-1]]), edge])
 
 
