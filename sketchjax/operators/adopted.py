@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from sketchjax.core.indexing import rows_at
+from sketchjax.core.indexing import position_dtype, rows_at
 from sketchjax.core.internals import is_eager
 from sketchjax.core.loops import sweep
 from sketchjax.core.products import dot
@@ -21,30 +21,46 @@ from sketchjax.core.tuning import block_length, reads_host_memory
 from sketchjax.operators.base import SketchHooks
 from sketchjax.operators.dense import Dense
 
-# Smaller arrays lie at varying offsets, so their calls would compile several programs.
-_SMALLEST_BYTES = 1 << 25
+# Each offset compiles a program of its own, and under 32 MB the offsets vary. Only a product, which
+# compiles quickly, is worth that, and only from the second size on.
+_SMALLEST_BYTES, _SMALLEST_PRODUCT_BYTES = 1 << 25, 1 << 22
 
 
 @pytree
 class Adopted(Dense):
-    """`values` is flat: `skip` numbers that no result depends on, and then the rows."""
+    """`values` is flat: `skip` numbers that no result depends on, and then the rows.
 
-    width: int = static()
+    `shifted` views the same memory as a matrix, from the cache line that lies nearest before one of
+    the first rows. Unless that row starts the line, each row starts with the end of the last.
+    """
+
+    shifted: jax.Array
     skip: int = static()
 
     @property
     def shape(self) -> tuple[int, int]:
-        return (len(self.values) - self.skip) // self.width, self.width
+        return (len(self.values) - self.skip) // self.shifted.shape[1], self.shifted.shape[1]
 
     def todense(self) -> jax.Array:
         return self.values[self.skip :].reshape(self.shape)
 
     def block(self, offset: Any, length: int) -> jax.Array:
-        flat = rows_at(self.values, self.skip + offset * self.width, length * self.width)
-        return flat.reshape(-1, self.width)
+        d = self.shape[1]
+        return rows_at(self.values, self.skip + offset * d, length * d).reshape(-1, d)
 
     def sketched(self, sketch: SketchHooks, start: jax.Array | None = None) -> jax.Array:
-        return sketch.apply_computed(self, start)
+        (count, d), line = self.shape, ALIGNMENT // self.dtype.itemsize
+        first = count - len(self.shifted)
+        lead = (self.skip + first * d) % line
+        if not sketch.scatters or 2 * lead > d:
+            return sketch.apply_computed(self, start)
+        # A scatter reads the array as it lies, so a copy of each block would double its time.
+        start = jnp.zeros((), position_dtype(sketch.shape[1])) if start is None else start
+        total = sketch.apply_dense(self.shifted, start + first)[:, lead:]
+        if lead:
+            ends = jnp.vstack([self.shifted[1:, :lead], self.values[-lead:]])
+            total = jnp.hstack([total, sketch.apply_dense(ends, start + first)])
+        return total + sketch.apply_dense(self.block(0, first), start) if first else total
 
     def to_sweep(self) -> jax.Array:
         return jnp.zeros(self.shape[0], bool)
@@ -56,7 +72,7 @@ class Adopted(Dense):
         def visit(part: jax.Array, offset: jax.Array, _: object) -> tuple[jax.Array, None]:
             return dot(self.swept(part, offset), x), None
 
-        length = block_length(self.shape[0], self.width, self.dtype)
+        length = block_length(*self.shape, self.dtype)
         return sweep(visit, self.to_sweep(), length)[0]
 
     def take(self, indices: jax.Array) -> jax.Array:
@@ -66,14 +82,19 @@ class Adopted(Dense):
         return jnp.vectorize(row, signature="()->(d)")(indices)
 
 
-def from_host(array: np.ndarray, dtype: np.dtype) -> Dense:
+def from_host(array: np.ndarray, dtype: np.dtype, *, one_product: bool = False) -> Dense:
     """A two-dimensional NumPy array as the argument of a jitted call."""
     as_needed = array.dtype == dtype and array.flags.c_contiguous and array.flags.aligned
-    large = array.nbytes >= _SMALLEST_BYTES and array.size < 2**31 - ALIGNMENT
+    smallest = _SMALLEST_PRODUCT_BYTES if one_product else _SMALLEST_BYTES
+    large = array.nbytes >= smallest and array.size < 2**31 - ALIGNMENT
     step = array.itemsize
     skip = array.ctypes.data % ALIGNMENT // step
     if not (large and as_needed and skip and reads_host_memory() and is_eager()):
         return Dense(for_jit(array, dtype))
     line = as_strided(array, (skip + 1,), (-step,))[skip:]
     flat = as_strided(line, (skip + array.size,), (step,), writeable=False)
-    return Adopted(jax.device_put(flat), array.shape[1], skip)
+    starts = skip + np.arange(min(len(array), ALIGNMENT)) * array.shape[1]
+    leads = starts % (ALIGNMENT // step)
+    first = int(leads.argmin())
+    shifted = flat[starts[first] - leads[first] :][: array[first:].size].reshape(-1, array.shape[1])
+    return Adopted(jax.device_put(flat), jax.device_put(shifted), skip)

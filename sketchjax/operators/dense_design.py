@@ -31,7 +31,11 @@ Work = Callable[[Rows, Any, jax.Array], tuple[Any, Any]]
 
 @pytree
 class DenseDesign(Design):
-    """Each block is standardised as it enters the cache, which costs no extra time."""
+    """Each block is standardised as it enters the cache, which costs no extra time.
+
+    Products with a matrix or a sketch take their derivatives from a whole copy of Z. That is
+    faster, and does no harm where the gradient is as large as A.
+    """
 
     def _length(self, at_least: int = 1) -> int:
         count, width = self.shape
@@ -87,6 +91,13 @@ class DenseDesign(Design):
     def times(self, x: jax.Array) -> jax.Array:
         if not self.has_shift:
             return super().times(x)
+        if x.ndim == 1:
+            return self._times(x)
+        return known_value(
+            _times_copy, DenseDesign._times(*lax.stop_gradient((self, x))), (self, x)
+        )
+
+    def _times(self, x: jax.Array) -> jax.Array:
         return sweep(*self._pass(lambda z, *_: (z.times(x), None)), self._length_for(x))[0]
 
     def transposed_times(self, y: jax.Array) -> jax.Array:
@@ -94,8 +105,11 @@ class DenseDesign(Design):
             return super().transposed_times(y)
         if y.ndim == 1:
             return self._sum(Rows.combine_exactly if self.precise else Rows.combine, y)
-        visit = self._pass(lambda z, y, _: (None, thin_transposed_dot(y, z.whole())), y)
-        return sweep(*visit, self._length_for(y))[1].T
+        fixed, rows = lax.stop_gradient((self, y))
+        visit = fixed._pass(lambda z, y, _: (None, thin_transposed_dot(y, z.whole())), rows)
+        return known_value(
+            _transposed_times_copy, sweep(*visit, self._length_for(y))[1].T, (self, y)
+        )
 
     def gram_products(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Each block of rows serves both products while it is in the cache."""
@@ -181,6 +195,23 @@ class DenseDesign(Design):
         return sweep(*self._pass(work, (weights, groups)), self._length(count))[1]
 
 
+def _copy_and_gain(design: DenseDesign) -> tuple[jax.Array, jax.Array | int]:
+    """Z as their product. One gain for all columns stays out, which saves a pass over a tangent."""
+    if design.gain.ndim:
+        return design.todense(), 1
+    return design.replace(gain=jnp.ones_like(design.gain)).todense(), design.gain
+
+
+def _times_copy(at: tuple[DenseDesign, jax.Array]) -> jax.Array:
+    copy, gain = _copy_and_gain(at[0])
+    return dot(copy, at[1]) * gain
+
+
+def _transposed_times_copy(at: tuple[DenseDesign, jax.Array]) -> jax.Array:
+    copy, gain = _copy_and_gain(at[0])
+    return thin_transposed_dot(at[1], copy).T * gain
+
+
 @pytree
 class _Computed(LinearOperator):
     """A matrix made from a design, which a sketch reads in blocks."""
@@ -230,7 +261,6 @@ class _Columns(_Computed):
 
 
 def _computed_sketch(sketch: SketchHooks, matrix: _Computed) -> jax.Array:
-    """S @ matrix. A gradient is as large as the matrix, so there a whole copy does no harm."""
     if matrix.source.sharded:
         return _sketch_of_copy((sketch, matrix))
     fixed_sketch, fixed = lax.stop_gradient((sketch, matrix))

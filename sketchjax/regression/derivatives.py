@@ -64,7 +64,7 @@ def differentiable(problem: RegressionProblem, found: Found) -> Estimate:
     values: tuple[Any, ...] = *design.to_coefficients(found.x), scale, found.objective
     # The rest of this file is traced only if a derivative is taken.
     values = known_value(_moving_estimate, values, (problem, found))
-    return Estimate(*values, found.rank, found.steps, found.status).flagged(found.status)
+    return Estimate._make((*values, found.rank, found.steps, found.status)).flagged(found.status)
 
 
 def _moving_estimate(at: tuple[RegressionProblem, Found]) -> tuple[jax.Array, ...]:

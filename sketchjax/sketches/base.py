@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sketchjax.arguments.data import as_key, as_matrix, as_size, compute_dtype, numeric
+from sketchjax.arguments.data import as_key, as_size, compute_dtype, numeric
 from sketchjax.core.boundary import public
 from sketchjax.core.indexing import position_dtype
 from sketchjax.core.internals import is_traced
@@ -18,6 +18,7 @@ from sketchjax.core.loops import fold
 from sketchjax.core.tracing import pytree, register_attributes
 from sketchjax.core.transfer import on_device
 from sketchjax.core.tuning import block_length
+from sketchjax.operators.adopted import from_host
 from sketchjax.operators.base import LinearOperator
 from sketchjax.operators.conversion import as_sparse, is_sparse
 from sketchjax.operators.dense import Dense
@@ -76,6 +77,11 @@ class Sketch:
     def sampled_rows(self) -> jax.Array | None:
         """The (m,) rows of A that `S @ A` holds unchanged, or None if it mixes or scales them."""
         return None
+
+    @property
+    def scatters(self) -> bool:
+        """Whether `apply_dense` adds each row to one place, and so needs no blocks."""
+        return False
 
     @property
     def T(self) -> "Transposed":
@@ -204,8 +210,10 @@ def _call(product: Any, sketch: Sketch, operand: Any, *args: Any, flip: bool = F
     matrix: LinearOperator
     if is_sparse(operand):
         matrix = as_sparse(operand, compute_dtype(operand), by_row=False)
-    elif len(operand.shape) == 2:
-        matrix = as_matrix(operand, in_blocks=not flip)
+    elif isinstance(operand, LinearOperator):
+        matrix = operand
+    elif isinstance(operand, np.ndarray) and operand.ndim == 2 and not flip:
+        matrix = from_host(operand, compute_dtype(operand), one_product=True)
     else:
         matrix = Dense(on_device(operand, compute_dtype(operand)))
     return product(sketch, matrix, *args, flip=flip)

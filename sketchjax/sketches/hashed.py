@@ -41,6 +41,10 @@ class Hashed(Oblivious):
     def _nonzeros(self) -> int:
         return 1
 
+    @property
+    def scatters(self) -> bool:
+        return self._nonzeros == 1
+
     def _slots(self, positions: jax.Array, nonzero: Any = 0) -> jax.Array:
         """2·bucket + sign bit, for the given nonzero of the columns of S at `positions`."""
         raise NotImplementedError

@@ -53,3 +53,12 @@ def test_samplers_see_the_same_rows(after_header, key):
     A = after_header(contaminated(1001, 3)[0])
     found = sj.leverage_sample(key, 50, adopted.from_host(A, A.dtype))
     np.testing.assert_array_equal(found.indices, sj.leverage_sample(key, 50, A).indices)
+
+
+@pytest.mark.parametrize("family", [sj.CountSketch, sj.SparseSign, sj.SRHT, sj.Gaussian])
+@pytest.mark.parametrize("width", [5, 8])
+def test_sketches_equal_those_of_a_copy(after_header, key, family, width, monkeypatch):
+    monkeypatch.setattr(adopted, "_SMALLEST_PRODUCT_BYTES", 0)
+    A, S = contaminated(1001, width)[0], family(key, 12, 1200)
+    expected = S.apply(jax.numpy.asarray(A), 100)
+    np.testing.assert_allclose(S.apply(after_header(A), 100), expected, atol=1e-11)
