@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from sketchjax.core.internals import is_traced
-from sketchjax.core.tracing import attributes_of, register_attributes
+from sketchjax.core.tracing import attributes_of, register_attributes, reset_overridden
 
 __all__ = ["L0", "L1", "L1L2", "L2", "Cauchy", "Fair", "Huber", "Loss", "Lp", "Quantile", "Tukey"]
 
@@ -68,14 +68,7 @@ class Loss:
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-
-        def owner(name: str) -> int:
-            return next(i for i, base in enumerate(cls.__mro__) if name in vars(base))
-
-        if cls.__mro__[formula := owner("__call__")].__module__ != __name__:
-            for name in _OF_THE_FORMULA:
-                if owner(name) > formula and issubclass(cls.__mro__[owner(name)], Loss):
-                    setattr(cls, name, vars(Loss)[name])
+        reset_overridden(cls, Loss, "__call__", _OF_THE_FORMULA)
         register_attributes(cls, _is_structure)
 
     def __call__(self, r: ArrayLike) -> jax.Array:
@@ -132,13 +125,15 @@ class Loss:
         return f"{type(self).__name__}({fields})"
 
     def _require(self, rule: str) -> None:
+        """Check the parameters. A list becomes an array, with one loss for each entry."""
+        for name, value in attributes_of(self).items():
+            if not isinstance(value, numbers.Real | jax.Array | None):
+                value = jnp.asarray(value) if is_traced(value) else np.array(value)
+                if not (value.size and jnp.issubdtype(value.dtype, jnp.number)):
+                    raise TypeError(f"{self!r}: {name} must be a number, or an array of numbers")
+                setattr(self, name, value)
         if is_traced(self):
             return
-        for name, value in attributes_of(self).items():
-            if not isinstance(value, numbers.Real | np.ndarray | jax.Array | None):
-                raise TypeError(
-                    f"{self!r}: {name} must be a number; for several, vmap over an array"
-                )
         with jax.ensure_compile_time_eval():
             if not np.all(self.in_range()):
                 raise ValueError(f"{self!r}: {rule}")
@@ -234,6 +229,8 @@ class Lp(_Symmetric):
 
 class Quantile(Loss):
     """The check loss r·(tau − [r < 0]), whose minimiser is the tau-quantile.
+
+    With several values of `tau`, `regress` gives one fit for each.
 
     `smooth`, in the units of r, rounds the kink: M′(r) becomes r/smooth clipped to
     [tau − 1, tau]. Every row near the fit then has a gradient, not only the rows on it.

@@ -1,5 +1,7 @@
 """Penalties on the coefficients."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -8,12 +10,22 @@ from sketchjax.core.tracing import pytree
 
 @pytree
 class Ridge:
-    """½·Σ strength·coef², with one strength or one for each coefficient."""
+    """½·factor·Σ strength·coef², with one strength or one for each coefficient.
+
+    Only a standardised problem has a `factor`, which keeps its strengths in range.
+    """
 
     strength: jax.Array
+    factor: jax.Array | None = None
 
     def __call__(self, coef: jax.Array) -> jax.Array:
-        return (self.strength * coef * coef).sum() / 2
+        return (self.over(1) * coef * coef).sum() / 2
+
+    def over(self, total: jax.Array | float) -> jax.Array:
+        """Its Hessian beside the mean of a loss, over rows of this `total` weight."""
+        return (
+            self.strength / total if self.factor is None else self.strength * (self.factor / total)
+        )
 
     @property
     def isotropic(self) -> bool:
@@ -29,9 +41,10 @@ class Ridge:
         return jnp.all((self.strength >= 0) & (self.strength < jnp.inf))
 
     def times(self, factor: jax.Array | float) -> "Ridge":
-        return Ridge(self.strength * factor)
+        return Ridge(self.strength * factor, self.factor)
 
-    def in_columns(self, gain: jax.Array, intercept: bool) -> "Ridge":
+    def in_columns(self, gain: jax.Array, intercept: bool, factor: Any = None) -> "Ridge":
         """The same penalty on x = coef/gain. An intercept comes last, and is free."""
-        strength = jnp.minimum(self.strength * gain * gain, jnp.finfo(gain.dtype).max)
-        return Ridge(jnp.pad(strength, (0, int(intercept))))
+        strength = self.over(1 if factor is None else factor) * gain * gain
+        strength = jnp.minimum(strength, jnp.finfo(gain.dtype).max)
+        return Ridge(jnp.pad(strength, (0, int(intercept))), factor)

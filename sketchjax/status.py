@@ -10,9 +10,8 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_derivatives import SymbolicZero
 
-from sketchjax.core.internals import is_eager, is_traced, standard_promotion
+from sketchjax.core.internals import is_eager, is_traced
 from sketchjax.core.tracing import warn
 
 __all__ = ["ConvergenceWarning", "Status"]
@@ -105,29 +104,36 @@ class HasStatus:
         return "; ".join(f"{n} × {Status(code)}" for code, n in zip(codes, counts, strict=True))
 
 
+def _target(index: tuple[int, ...]) -> str:
+    return f"target {index[0]}"
+
+
 def report(
-    status_code: jax.Array,
+    status_code: Any,
     caller: str,
     *,
     throw: bool,
-    explain: Callable[[], str | None] = lambda: None,
+    explain: Callable[[tuple[int, ...]], str | None] = lambda _: None,
+    name: Callable[[tuple[int, ...]], str] = _target,
 ) -> None:
     """Outside transformations, raise on bad values (if `throw`) and warn if not converged.
 
-    `explain` may name the bad value more exactly than its status does.
+    From the index of a status, `explain` may describe the bad value more exactly, and `name` says
+    whose it is.
     """
     if is_traced(status_code) or not is_eager():
         return
     codes = np.asarray(status_code)
+
+    def first(status: Status) -> tuple[tuple[int, ...], str]:
+        index = tuple(map(int, np.unravel_index(np.argmax(codes == status), codes.shape)))
+        return index, f"{caller} ({name(index)}): {status}" if index else f"{caller}: {status}"
+
     if throw and codes.max(initial=0) >= Status.NONFINITE:
-        raise ValueError(explain() or _describe(codes, Status(codes.max()), caller))
+        index, message = first(Status(codes.max()))
+        raise ValueError(explain(index) or message)
     if (codes == int(Status.MAX_STEPS)).any():
-        warn(_describe(codes, Status.MAX_STEPS, caller), ConvergenceWarning)
-
-
-def _describe(codes: np.ndarray, status: Status, caller: str) -> str:
-    where = f" (target {np.argmax(codes == status)})" if codes.ndim else ""
-    return f"{caller}{where}: {status}"
+        warn(first(Status.MAX_STEPS)[1], ConvergenceWarning)
 
 
 def status_of(*failures: tuple[Any, Any]) -> jax.Array:
@@ -152,20 +158,11 @@ def nan_if_failed(status_code: jax.Array, arrays: T) -> T:
     return jax.tree.map(lambda array: jnp.where(failed, jnp.nan, array), arrays)
 
 
-@jax.custom_jvp
 def gated(sound: jax.Array, inputs: T) -> T:
     """`inputs` unchanged, but a problem that is not `sound` adds zero to their gradients."""
-    return inputs
 
+    def gate(leaf: Any) -> Any:
+        moves = is_traced(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating)
+        return jnp.where(sound, leaf, jax.lax.stop_gradient(leaf)) if moves else leaf
 
-@standard_promotion()
-def _gated_jvp(primals: Any, tangents: Any) -> Any:
-    def gate(tangent: Any) -> Any:
-        if isinstance(tangent, SymbolicZero) or tangent.dtype == jax.dtypes.float0:
-            return tangent
-        return jnp.where(primals[0], tangent, 0)
-
-    return gated(*primals), jax.tree.map(gate, tangents[1])
-
-
-gated.defjvp(_gated_jvp, symbolic_zeros=True)
+    return jax.tree.map(gate, inputs)

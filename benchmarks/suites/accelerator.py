@@ -110,7 +110,7 @@ def huber():
 
 
 def batch():
-    yield from against_irls(100_000, 256, 8, 2)
+    yield from against_irls(100_000, 256, 8, 3)
 
 
 CASES = [] if jax.default_backend() == "cpu" else [sketches, huber, batch, least_squares]

@@ -182,4 +182,29 @@ def samplers():
     )
 
 
-CASES = [countsketch, sparse, srht, fwht, transposes, samplers]
+def mapped():
+    """The peer is the same sketch of one matrix. The error is the change in the squared norm."""
+    n, key = 1 << 20, jax.random.key(0)
+    V = jnp.asarray(_normal((32, n), np.float32))
+    sizes = np.unique(np.geomspace(10, n // 11, 120).astype(int))
+    tree = jnp.split(V, np.cumsum(sizes)[np.cumsum(sizes) < n], axis=1)
+    size = float((V.astype(float) ** 2).sum())
+    as_matrix = jax.jit(lambda S, V: V @ S.T)
+    each = jax.jit(jax.vmap(lambda S, v: S @ v, (None, 0)))
+    trees = jax.jit(jax.vmap(lambda tree: sj.tree_sketch(key, tree, ROWS)))
+    count = sj.CountSketch(key, ROWS, n)
+    cases = [(f"tree_sketch of {len(tree)} leaves", lambda: trees(tree), count)]
+    for S in (count, sj.SparseSign(key, ROWS, n), sj.SRHT(key, ROWS, n), sj.Gaussian(key, 100, n)):
+        cases.append((type(S).__name__, lambda S=S: each(S, V), S))
+    for name, ours, S in cases:
+        yield Comparison(
+            f"vmap over 32×2²⁰, {name}",
+            ours,
+            {"V @ S.T": lambda S=S: as_matrix(S, V)},
+            lambda Y: abs(float((Y.astype(float) ** 2).sum()) / size - 1),
+            0.1,
+            {"V @ S.T": 0.8},
+        )
+
+
+CASES = [mapped, countsketch, sparse, srht, fwht, transposes, samplers]

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import operator
 from typing import Any, cast
 
@@ -13,11 +14,14 @@ from sketchjax.core.internals import is_traced
 from sketchjax.core.transfer import on_device
 from sketchjax.operators.adopted import from_host
 from sketchjax.operators.base import LinearOperator
-from sketchjax.operators.conversion import as_sparse, is_sparse
+from sketchjax.operators.conversion import as_sparse, densified, is_sparse
 from sketchjax.operators.dense import Dense
 from sketchjax.operators.sparse import Sparse
 
 Matrix = Dense | Sparse
+
+#: A sparse matrix is never made dense beyond this many entries.
+MOST_DENSIFIED = 1 << 27
 
 
 def numeric(value: Any, name: str) -> Any:
@@ -154,6 +158,14 @@ def as_matrix(
     return from_host(value, dtype) if on_host else Dense(on_device(value, dtype))
 
 
+def dense_rows(A: Any) -> Any:
+    """A for a batch, whose problems are dense."""
+    if is_sparse(A) and (len(A.shape) > 2 or math.prod(A.shape) > MOST_DENSIFIED):
+        limit = "two axes and n·d up to 2²⁷"
+        raise ValueError(f"a sparse A for many fits may have {limit}, but its shape is {A.shape}")
+    return densified(A)
+
+
 def check_matrix(value: Any, name: str) -> None:
     """Raise unless a `numeric` value has two axes."""
     if len(value.shape) != 2:
@@ -166,15 +178,15 @@ def as_one_row(vector: Any) -> Any:
     return _indexed(vector, None) if isinstance(vector, jax.Array) else vector[None]
 
 
-def first_row(results: Any) -> Any:
-    """The results for `as_one_row`."""
-    return _indexed(results, 0) if isinstance(results, jax.Array) else results[0]
+def first_row(results: Any, axis: int = 0) -> Any:
+    """The results for `as_one_row`, whose rows lie along `axis`."""
+    return _indexed(results, 0, axis) if isinstance(results, jax.Array) else results.take(0, axis)
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _indexed(array: jax.Array, index: int | None) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _indexed(array: jax.Array, index: int | None, axis: int = 0) -> jax.Array:
     """Unlike that of bare indexing, this program is the library's to release."""
-    return array[index]
+    return array[(slice(None),) * axis + (index,)]
 
 
 def column_names(value: Any) -> tuple[str, ...] | None:

@@ -41,9 +41,11 @@ def transposed_dot(left: jax.Array, right: jax.Array) -> jax.Array:
     return _at_full_precision(functools.partial(jnp.tensordot, axes=(0, 0)), left, right)
 
 
-def thin_transposed_dot(thin: jax.Array, right: jax.Array) -> jax.Array:
-    """`thin.T @ right`. A real transpose of the thin side gives much the faster kernel on a CPU."""
-    return dot(lax.optimization_barrier(thin.T), right)
+def thin_transposed_dot(left: jax.Array, right: jax.Array) -> jax.Array:
+    """`left.T @ right`. A real transpose of the thinner side gives the faster kernel on a CPU."""
+    if left.size > right.size:
+        return thin_transposed_dot(right, left).T
+    return dot(lax.optimization_barrier(left.T), right)
 
 
 def gram_of(Y: jax.Array) -> jax.Array:

@@ -43,6 +43,18 @@ class Replaceable:
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
 
 
+def reset_overridden(cls: type, root: type, method: str, dependents: tuple[str, ...]) -> None:
+    """If `cls` overrides a parent's `method`, what was derived from it reverts to `root`'s."""
+
+    def owner(name: str) -> int:
+        return next(i for i, base in enumerate(cls.__mro__) if name in vars(base))
+
+    if cls.__mro__[owner(method)].__module__.partition(".")[0] != "sketchjax":
+        for name in dependents:
+            if owner(name) > owner(method) and issubclass(cls.__mro__[owner(name)], root):
+                setattr(cls, name, vars(root)[name])
+
+
 def attributes_of(instance: Any) -> dict[str, Any]:
     """What an instance of a class with `register_attributes` holds."""
     return {name: value for name, value in vars(instance).items() if name != _STATIC_NAMES}
@@ -83,15 +95,29 @@ def when(needed: chex.Numeric, update: Callable[[T], T], state: T) -> T:
     no problem in the batch needs it.
     """
     needed = jnp.asarray(needed, bool)
-    return lax.cond(_anywhere(needed), lambda: select(needed, update(state), state), lambda: state)
+    return lax.cond(anywhere(needed), lambda: select(needed, update(state), state), lambda: state)
 
 
 @jax.custom_batching.custom_vmap
-def _anywhere(flag: jax.Array) -> jax.Array:
+def anywhere(flag: jax.Array) -> jax.Array:
+    """`flag`, or under `vmap` whether it is set for any problem of the batch."""
     return flag
 
 
-_anywhere.def_vmap(lambda count, batched, flags: (_anywhere(flags.any()), False))
+anywhere.def_vmap(lambda count, batched, flags: (anywhere(flags.any()), False))
+
+
+def share_of_batch(flag: jax.Array) -> jax.Array:
+    """`flag` as a number, or under `vmap` the share of the batch for which it is set."""
+    return _batch_mean(flag.astype(jnp.float32))
+
+
+@jax.custom_batching.custom_vmap
+def _batch_mean(value: jax.Array) -> jax.Array:
+    return value
+
+
+_batch_mean.def_vmap(lambda count, batched, values: (_batch_mean(values.mean()), False))
 
 
 def select(condition: chex.Numeric, if_true: T, if_false: T) -> T:

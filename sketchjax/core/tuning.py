@@ -40,16 +40,16 @@ def block_length(count: int, item_size: int, dtype: Any, *, at_least: int = 1) -
     return max(-(-count // blocks), 1)
 
 
-def group_length(count: int, problem_size: int, dtype: Any, at_least: int) -> int:
+def group_length(count: int, problem_size: int, dtype: Any, at_least: int, times: int) -> int:
     """How many of `count` problems, each of `problem_size` numbers, to solve at once.
 
-    A CPU's cache must hold three copies of each, but XLA is slow on a group of one. On an
-    accelerator, each group pays for launching every kernel of every step.
+    A CPU's cache must hold three copies of each, or of one in so many `times`, but XLA is slow on
+    a group of one. On an accelerator, each group pays to launch every kernel of every step.
     """
     if not on_cpu():
         return block_length(count, -(-problem_size // 4), dtype, at_least=at_least)
     at_least = max(at_least, block_length(2, problem_size, dtype))
-    return block_length(count, 3 * problem_size, dtype, at_least=at_least)
+    return block_length(count, -(-3 * problem_size // times), dtype, at_least=at_least)
 
 
 def scatter_copies(updates: int, slots: int, item_size: int) -> int:

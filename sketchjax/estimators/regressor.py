@@ -1,11 +1,13 @@
 """`RobustRegressor`."""
 
 import dataclasses
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
+from sklearn.metrics import d2_pinball_score, r2_score
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
@@ -19,7 +21,7 @@ from sketchjax.estimators.validation import (
     on_host,
 )
 from sketchjax.linalg.scale import NORMAL_MAD
-from sketchjax.losses import Huber, Loss
+from sketchjax.losses import Huber, Loss, traits_of
 from sketchjax.regression import Summary, regress, summarize
 
 _OUTLIER_DEVIATIONS = 3
@@ -31,6 +33,8 @@ class RobustRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
     Args:
         loss: A loss from `sketchjax.losses`, such as `Quantile(0.9)`. None means `Huber()`.
+            With `Quantile(taus)`, the attributes gain a first axis for the taus, and predictions
+            and `outliers_` have it after the rows.
         fit_intercept: Whether to fit an intercept.
         ridge, scale, sketch, sketch_size, refine, tol, max_steps: As in `regress`. With `L2()`,
             `ridge` is the `alpha` of scikit-learn's `Ridge`.
@@ -88,15 +92,32 @@ class RobustRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         )  # fmt: skip
         result = on_host(result)
         names = tuple(self.feature_names_in_) if hasattr(self, "feature_names_in_") else None
+        coef = result.coef.take(range(X.shape[1]), len(result.batch_shape))
         self.result_ = dataclasses.replace(
-            result, coef=result.coef[: X.shape[1]], has_weights=weights is not None, names=names
+            result, coef=coef, has_weights=weights is not None, names=names
         )
-        self.coef_, self.intercept_ = self.result_.coef.T, result.intercept
+        self.coef_ = np.moveaxis(coef, len(result.batch_shape), -1)
+        self.intercept_ = result.intercept
         self.scale_, self.rank_, self.n_iter_ = result.scale, result.rank, result.steps
+        y = self._for_each_loss(y)
         residual = y - self._predicted(X)
         self.outliers_ = self._outliers(residual, y, weights, loss)
         self._data, self._misfit = data, self._mean_size(residual, y, weights)
         return self
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R², or for several quantiles the mean share of each one's loss that the fit explains."""
+        check_is_fitted(self)
+        if not self.result_.batch_shape:
+            return super().score(X, y, sample_weight)
+        predicted, scores = self.predict(X), []
+        for index in np.ndindex(self.result_.batch_shape):
+            check, own = traits_of(self.result_[index].loss).check, predicted[:, *index]
+            metric = (
+                r2_score if check is None else partial(d2_pinball_score, alpha=float(check.tau))
+            )
+            scores.append(metric(y, own, sample_weight=sample_weight))
+        return float(np.mean(scores))
 
     def predict(self, X: Any) -> np.ndarray:
         """X @ coef_.T + intercept_."""
@@ -128,8 +149,12 @@ class RobustRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         else:
             check_row_order({"X": X, "y": y, "sample_weight": sample_weight, "clusters": clusters})
             X, y, weights = self._checked(X, y, sample_weight, reset=False)
-        if y.shape != self.outliers_.shape or not np.allclose(
-            self._mean_size(y - self._predicted(X), y, weights), self._misfit, rtol=1e-5, atol=0
+        each = self._for_each_loss(y)
+        if each.shape != self.outliers_.shape or not np.allclose(
+            self._mean_size(each - self._predicted(X), each, weights),
+            self._misfit,
+            rtol=1e-5,
+            atol=0,
         ):
             raise ValueError("summary needs the X, y and sample_weight of the fit, unchanged")
         return summarize(self.result_, X, y, weights=weights, kind=kind, clusters=clusters)
@@ -150,7 +175,14 @@ class RobustRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         return padded(X, shape), padded(y, shape[:1]), padded(weights, shape[:1])
 
     def _predicted(self, X: Any) -> np.ndarray:
-        return X @ self.coef_.T + self.intercept_
+        products = X @ self.coef_.reshape(-1, X.shape[1]).T
+        return products.reshape(-1, *self.coef_.shape[:-1]) + self.intercept_
+
+    def _for_each_loss(self, y: np.ndarray) -> np.ndarray:
+        """y in the shape of the predictions."""
+        batch = self.result_.batch_shape
+        spread = np.expand_dims(y, tuple(range(1, 1 + len(batch))))
+        return np.broadcast_to(spread, (len(y), *batch, *y.shape[1:]))
 
     def _outliers(self, residual: Any, y: Any, weights: Any, loss: Loss) -> np.ndarray:
         def median(values: np.ndarray) -> np.ndarray:

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from sketchjax.core.tracing import select, share_of_batch
+
 # The share of half-normal values per unit of log(value), at the median.
 _NORMAL_DENSITY = 0.43
 # Until both ends are found, a step goes this many times as far as a normal sample would need, and
@@ -13,6 +15,8 @@ _NORMAL_DENSITY = 0.43
 _OVERSHOOT, _LONGEST_STRIDE = 1.5, 20
 # From this round on every other trial halves the bracket, so the second number is never reached.
 _TRUSTED_ROUNDS, _MAX_ROUNDS = 8, 200
+# This share of a batch would take more rounds than all the others.
+_SLOWEST = 0.1
 
 
 class _Bracket(NamedTuple):
@@ -38,18 +42,43 @@ def middle_values(
     Each round counts the weight under a trial value, and a good `guess` needs about six rounds.
     Another `share` than one half gives that quantile.
     """
+    found = _search(values, weights, guess, rtol, share, False)
+    return found.low, found.high
+
+
+def nearly_median(
+    values: jax.Array, weights: jax.Array | None, guess: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The weighted median and True, or a better guess and False for the slowest of a batch."""
+    found = _search(values, weights, guess, 0.0, 0.5, True)
+    return jnp.where(found.done, (found.low + found.high) / 2, found.trial), found.done
+
+
+def _search(
+    values: jax.Array,
+    weights: jax.Array | None,
+    guess: jax.Array,
+    rtol: jax.Array | float,
+    share: jax.Array | float,
+    hasty: bool,
+) -> _Bracket:
+    """Interpolation search on the weight under a trial value, with bisection as its safeguard."""
     dtype = values.dtype
     integer = jnp.int64 if dtype == jnp.float64 else jnp.int32
     zero, infinity = jnp.zeros((), dtype), jnp.full((), jnp.inf, dtype)
     total = jnp.asarray(values.size, dtype) if weights is None else weights.sum()
     half = total * share
     slack = 0 if weights is None else 2 * jnp.finfo(dtype).eps * total
+    lightest = 1 if weights is None else jnp.where(weights > 0, weights, jnp.inf).min()
 
     def narrow(bracket: _Bracket) -> _Bracket:
         mass, under, over = _split(values, weights, bracket.trial)
         short, past = mass < half - slack, mass > half + slack
         low = jnp.where(short, over, jnp.where(past, bracket.low, under))
         high = jnp.where(past, under, jnp.where(short, bracket.high, over))
+        # If even the lightest entry would tip the balance, the nearest one is the median.
+        low = jnp.where(past & (mass - lightest < half - slack), high, low)
+        high = jnp.where(short & (mass + lightest > half + slack), low, high)
         below = jnp.where(short, mass, bracket.below)
         through = jnp.where(past, mass, bracket.through)
 
@@ -67,13 +96,15 @@ def middle_values(
         trusted = (bracket.rounds < _TRUSTED_ROUNDS) | (bracket.rounds % 2 == 1)
         trial = jnp.where(trusted & (trial < high), jnp.maximum(trial, low), halved)
         done = ~((short | past) & (low < high * (1 - rtol)))
-        return _Bracket(low, high, below, through, trial, bracket.rounds + 1, done)
+        narrowed = _Bracket(low, high, below, through, trial, bracket.rounds + 1, done)
+        return select(bracket.done, bracket, narrowed) if hasty else narrowed
+
+    def unfinished(bracket: _Bracket) -> jax.Array:
+        going = ~bracket.done & (bracket.rounds < _MAX_ROUNDS)
+        return share_of_batch(going) > _SLOWEST if hasty else going
 
     start = _Bracket(zero, infinity, zero, total, guess.astype(dtype), zero, jnp.zeros((), bool))
-    found = lax.while_loop(
-        lambda bracket: ~bracket.done & (bracket.rounds < _MAX_ROUNDS), narrow, start
-    )
-    return found.low, found.high
+    return lax.while_loop(unfinished, narrow, start)
 
 
 def _split(

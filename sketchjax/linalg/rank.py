@@ -48,3 +48,9 @@ def unit_near(size: jax.Array) -> jax.Array:
 
 def positive_or(value: jax.Array, default: jax.Array | float) -> jax.Array:
     return jnp.where(value > 0, value, default)
+
+
+def is_in_range(squares: jax.Array) -> jax.Array:
+    """Whether sums of squares are so far from underflow and overflow that they lost no digits."""
+    info = jnp.finfo(squares.dtype)
+    return (squares > info.tiny / info.eps**2) & (squares < info.max * info.eps**2)

@@ -20,6 +20,8 @@ _FEWEST_STRIPS = 4
 # Cholesky's factor is trusted while this many roundings of the Gram matrix, and this many times the
 # square of the data's own rounding, are under the least variance that a column adds to the others.
 _GRAM_ROUNDINGS, _DATA_MARGIN = 300, 10
+# An estimate of the growth of errors can be this many times too small.
+_GROWTH_MARGIN = 3
 
 
 class Whitening(NamedTuple):
@@ -36,6 +38,26 @@ class Whitening(NamedTuple):
     factor: jax.Array
 
 
+def typical_row(design: Design, weights: jax.Array | None) -> jax.Array:
+    """The (d,) shift that an intercept calls for, or zeros.
+
+    One huge entry would carry the mean away, and the digits of the other entries with it.
+    """
+    if not design.intercept:
+        return jnp.zeros_like(design.shift)
+    return ninther(design.matrix.take(typical_indices(design.shape[0], weights)))
+
+
+def is_well_conditioned(growth: jax.Array, offsets: jax.Array) -> jax.Array:
+    """Whether normal equations keep over half of the digits, so that the rank is plainly full.
+
+    A solve magnifies errors by `growth`. `offsets` are the shifts over the sizes of the columns.
+    """
+    eps = jnp.finfo(growth.dtype).eps
+    rounding = _DATA_MARGIN * ((eps * offsets) ** 2).sum(0)
+    return (growth > 0) & (growth * (_GROWTH_MARGIN * eps**0.5 + rounding) < 1)
+
+
 def standardise(
     design: Design, weights: jax.Array | None, stride: Any = None
 ) -> tuple[Design, jax.Array, jax.Array]:
@@ -44,10 +66,7 @@ def standardise(
     Also returns the weight of the rows that were read, and which columns vary by more than
     rounding. The others are scaled by their value, so that their rounding stays as small as it is.
     """
-    shift = jnp.zeros_like(design.shift)
-    if design.intercept:
-        # One huge entry would carry the mean away, and the digits of the other entries with it.
-        shift = ninther(design.matrix.take(typical_indices(design.shape[0], weights)))
+    shift = typical_row(design, weights)
     design = design.replace(shift=shift, gain=jnp.ones_like(shift))
     total, sizes, varies = design.column_sizes(weights, blur_of(shift), stride)
     varies |= sizes > mean_blur_of(shift)

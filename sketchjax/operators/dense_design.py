@@ -178,7 +178,13 @@ class DenseDesign(Design):
         return self.standardised(self.matrix.block(offset, length), live).whole()
 
     def sketched(self, sketch: SketchHooks, start: jax.Array | None = None) -> jax.Array:
-        return self.sketch_weighted(sketch, None) if self.has_shift else super().sketched(sketch)
+        if not self.has_shift:
+            return super().sketched(sketch, start)
+        return (
+            self.sketch_weighted(sketch, None)
+            if start is None
+            else sketch.apply_computed(self, start)
+        )
 
     def sketch_weighted(self, sketch: SketchHooks, roots: jax.Array | None) -> jax.Array:
         return _computed_sketch(sketch, _Weighted(self, roots))

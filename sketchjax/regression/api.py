@@ -5,8 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import chex
-import jax
-import numpy as np
 import optax
 
 from sketchjax.arguments.data import (
@@ -17,31 +15,30 @@ from sketchjax.arguments.data import (
     compute_dtype,
     numeric,
 )
-from sketchjax.arguments.options import as_flag, as_max_steps, as_number, earlier_result
-from sketchjax.arguments.padding import can_pad
+from sketchjax.arguments.labels import group_numbers
+from sketchjax.arguments.options import as_flag, as_max_steps, as_number
 from sketchjax.arguments.probing import as_given
 from sketchjax.core.boundary import public
-from sketchjax.core.sharding import with_automatic_axes
+from sketchjax.core.internals import is_eager
+from sketchjax.core.stacking import broadcast
 from sketchjax.core.transfer import host_precision
 from sketchjax.losses import L2, Huber, Loss
-from sketchjax.operators.dense import Dense
-from sketchjax.regression import one_pass
 from sketchjax.regression.arguments import (
     as_solver,
-    can_try_again,
+    coefficient_shape,
     deciding_arrays,
-    describe_bad_values,
     make_problem,
     ridge_of,
-    start_from,
 )
-from sketchjax.regression.exact import fit_exactly
-from sketchjax.regression.fit import Estimate, Fit, Start
-from sketchjax.regression.problem import RegressionProblem
+from sketchjax.regression.batch import Batch
+from sketchjax.regression.dispatch import solve
+from sketchjax.regression.fit import Estimate, Fit
+from sketchjax.regression.groups import Groups
 from sketchjax.regression.search import Options
-from sketchjax.regression.sketch_choice import choose_sketch
+from sketchjax.regression.sketch_choice import choose_sketch, uses_sketch
+from sketchjax.regression.starts.given import as_start
 from sketchjax.sketches import Sketch
-from sketchjax.status import Status, report
+from sketchjax.status import Status
 
 _HUBER = Huber()
 
@@ -54,14 +51,16 @@ def regress(
     loss: Loss = _HUBER,
     *,
     weights: Any = None,
+    groups: Any = None,
+    num_groups: int | None = None,
     intercept: bool = False,
     ridge: chex.Numeric = 0.0,
-    scale: chex.Numeric | None = None,
+    scale: Any = None,
     sketch: Sketch | Callable[..., Sketch] | None = None,
     sketch_size: int | None = None,
     solver: optax.GradientTransformation | optax.MultiSteps | None = None,
     refine: bool = True,
-    init: Fit | None = None,
+    init: Any = None,
     tol: chex.Numeric | None = None,
     max_steps: chex.Numeric | None = None,
     throw: bool = True,
@@ -81,24 +80,30 @@ def regress(
     Args:
         key: The PRNG key. With `refine=True` and a convex loss, it changes only the speed.
         A: The n×d matrix: an array, a data frame, or SciPy, BCOO or BCSR sparse. Its smaller side
-            may be at most 16,384.
-        b: The targets, of shape (n,) or (n, t). Each column is a regression of its own.
-        loss: M, from `sketchjax.losses`. One that is not convex gives an MM-estimate.
+            may be at most 16,384. Leading axes make a batch of problems.
+        b: The targets, of shape (n,) or (n, t) after A's leading axes. Each column is a regression
+            of its own. A batch may share one b of shape (n,).
+        loss: M, from `sketchjax.losses`. One that is not convex gives an MM-estimate. An array of
+            parameters, as in `Quantile([0.1, 0.9])`, gives one fit for each.
         weights: How many times each row counts, of shape (n,) or b's. A row of weight 0 may hold
             NaN. Where the positive weights have a mean under 1, only their ratios set the degrees
             of freedom.
+        groups: One label for each row, to get one fit for each label. Traced labels must be
+            integers from 0. Others are sorted, and kept in `Fit.labels`.
+        num_groups: How many groups integer labels refer to. Traced labels need it, as a constant.
         intercept: Whether to fit an intercept. The ridge leaves it alone.
         ridge: The penalty on ‖coef‖².
         scale: s. None estimates it: as median(|r|)/0.67449 for a convex loss, and as the S-scale
             otherwise. With more unknowns than half the rows, it leaves out the rows that a fit can
-            pass through. L2, L1, Lp and Quantile have none.
+            pass through. L2, L1, Lp and Quantile have none. An array gives each target or each
+            problem its own.
         sketch: A sketch with n columns, or a family such as `sj.SRHT` or `sj.sensitivity_sample`.
             None leaves the choice to the library, which may use no sketch at all.
         sketch_size: The rows of the sketch.
         solver: An optax optimiser, or anything with its `init` and `update`, for the small problem
             in place of reweighted least squares.
         refine: Whether to go on from the small problem's solution to the true optimum.
-        init: An earlier fit to start from.
+        init: An earlier fit, or an array of coefficients, to start from.
         tol: For smooth losses, the largest cosine between ψ(r/s) and the columns of A. The default
             is 2e-8 (1e-12 for small problems, 1e-6 in float32), and the level of rounding for
             least squares. For L1 and Quantile it is the duality gap per row, over the size of the
@@ -109,45 +114,51 @@ def regress(
 
     Returns:
         A `Fit`. For float64 host data while JAX's x64 mode is off, it holds NumPy float64 arrays.
+        Many fits are one `Fit` with leading axes: first the loss's, then those of A or the groups.
     """
     key, names = as_key(key), column_names(A)
     refine, throw, solver = as_flag(refine, "refine"), as_flag(throw, "throw"), as_solver(solver)
-    check_row_order({"A": A, "b": b, "weights": weights})
+    check_row_order({"A": A, "b": b, "weights": weights, "groups": groups})
     check_entry_order({"b": b, "weights": weights})
     A, b = numeric(A, "A"), numeric(b, "b")
+    numbers, count, labels = None, None, None
+    if groups is not None:
+        if isinstance(sketch, Sketch):
+            raise ValueError("groups differ in length, so sketch must be a family such as sj.SRHT")
+        strict = throw and is_eager()
+        numbers, count, labels = group_numbers(groups, A, num_groups, None, strict)
+    elif num_groups is not None:
+        raise ValueError("num_groups needs groups")
+    # Gathering the groups reads every row, so a sketch of them would save little.
+    rows = 0 if groups is not None or len(A.shape) < 2 else A.shape[-2]
+    size = rows, sum(A.shape[-1:]) + as_flag(intercept, "intercept")
+    sketched = uses_sketch(size, sketch, sketch_size, solver, refine)
     deciding = deciding_arrays(A, b)
     with host_precision(*deciding) as to_caller:
         dtype = compute_dtype(*deciding)
-        make = functools.partial(
-            make_problem, A, b, loss, weights, intercept, ridge, scale, dtype, throw=throw
-        )
         # A sketch is one of the caller's own rows, so only a fit without one may be padded.
-        unsketched = refine and sketch is None and sketch_size is None and solver is None
-        problem = make(pad=unsketched)
-        chosen, sample_size = choose_sketch(key, problem, sketch, sketch_size, solver, refine)
-        if not unsketched and chosen is None and sample_size is None and can_pad(A, b):
-            problem = make(pad=True)
+        problem, shape = make_problem(
+            A, b, loss, weights, intercept, ridge, scale, dtype,
+            throw=throw, pad=not sketched, groups=count,
+        )  # fmt: skip
+        batch = Batch(shape, None if count is None else Groups.of(numbers, count), labels)
+        coefficients = coefficient_shape(A, b)
         options = Options(
-            chosen,
-            None if init is None else _as_start(init, problem),
-            as_number(tol, "tol", dtype, throw),
-            as_max_steps(max_steps),
-            solver,
-            # An eager call compiles the rotation only if it turns out to be needed.
-            rotate="later" if can_try_again(problem) else "if small",
+            start=as_start(init, coefficients, shape, dtype),
+            tol=as_number(tol, "tol", dtype, throw),
+            max_steps=as_max_steps(max_steps),
+            solver=solver,
         )
-        estimate = _solve(key, problem, options, refine, sample_size)
-        if options.rotate == "later" and _has_uneven_rows(estimate):
-            problem = problem.replace(matrix=Dense(problem.matrix.todense()))
-            estimate = _solve(key, problem, options.replace(rotate="now"), refine, sample_size)
-        report(
-            estimate.status, "regress", throw=throw, explain=lambda: describe_bad_values(problem)
+        choose = functools.partial(
+            choose_sketch, key, sketch=sketch, size=sketch_size, refine=refine
         )
-        ridge = ridge_of(problem)
-        loss = as_given(problem.loss)
-        fitted = (loss, ridge, problem.intercept, weights is not None, problem.b.ndim - 1, names)
-        refined = refine or (chosen is None and sample_size is None)
-        fields: tuple[Any, ...] = (*estimate, *fitted, refined)
+        blank = Estimate.failed(coefficients, dtype, Status.NO_DATA)
+        estimate = solve(key, batch, problem, options, choose if sketched else None, refine, blank)
+        batch.report(estimate.status, problem, "regress", throw)
+        loss, ridge = broadcast((problem.loss, ridge_of(problem, dtype)), shape)
+        fitted = (as_given(loss), ridge, problem.intercept, weights is not None)
+        described = (len(coefficients) - 1, names, refine or not sketched, labels)
+        fields: tuple[Any, ...] = (*estimate, *fitted, *described)
         return to_caller(Fit(*fields))
 
 
@@ -159,47 +170,3 @@ def lstsq(key: chex.PRNGKey, A: Any, b: Any, **options: Any) -> Fit:
     in scaled columns.
     """
     return regress(key, A, b, L2(), **options)
-
-
-def _has_uneven_rows(estimate: Estimate) -> bool:
-    return bool((np.asarray(estimate.status) == int(Status.UNEVEN_ROWS)).any())
-
-
-def _as_start(init: Fit, problem: RegressionProblem) -> Start:
-    earlier_result(init, Fit, "regress")
-    shape = (problem.matrix.shape[1], *problem.b.shape[1:])
-    if init.coef.shape != shape:
-        raise ValueError(
-            f"init has coefficients of shape {init.coef.shape}, but this fit needs {shape}"
-        )
-    return start_from(init, problem.b.dtype)
-
-
-@functools.partial(jax.jit, static_argnums=(3, 4))
-def _solve(
-    key: jax.Array,
-    problem: RegressionProblem,
-    options: Options,
-    refine: bool,
-    sample_size: int | None,
-) -> Estimate:
-    solve = functools.partial(_solve_targets, refine=refine, sample_size=sample_size)
-    return with_automatic_axes(solve, key, problem, options)
-
-
-def _solve_targets(
-    key: jax.Array,
-    problem: RegressionProblem,
-    options: Options,
-    refine: bool,
-    sample_size: int | None,
-) -> Estimate:
-    def one_target(single: RegressionProblem, start: Start | None) -> Estimate:
-        sketch = options.sketch
-        if sample_size is not None:
-            sketch = one_pass.importance_sample(key, sample_size, single)
-        if refine or sketch is None:
-            return fit_exactly(key, single, options.replace(sketch=sketch, start=start))
-        return one_pass.fit_sketch(key, single, sketch, options.replace(sketch=None, start=start))
-
-    return problem.for_each_target(one_target, options.start)

@@ -10,23 +10,28 @@ import numpy as np
 import optax
 import scipy.sparse
 
-from sketchjax.arguments.data import Matrix, as_matrix, check_matrix, numeric
+from sketchjax.arguments.data import (
+    MOST_DENSIFIED,
+    Matrix,
+    as_matrix,
+    check_matrix,
+    dense_rows,
+    numeric,
+)
 from sketchjax.arguments.options import as_flag, as_number, as_scale
 from sketchjax.arguments.padding import can_pad, padded, padded_matrix
 from sketchjax.core.internals import is_eager, is_traced
-from sketchjax.core.transfer import for_jit
+from sketchjax.core.stacking import Shape, Stacked, is_stacked, shape_of, stacked
+from sketchjax.core.transfer import for_jit, on_device
 from sketchjax.losses import Loss
 from sketchjax.operators.conversion import densified, is_sparse
 from sketchjax.operators.dense import Dense
 from sketchjax.penalties import Ridge
-from sketchjax.regression.fit import Fit, Start
-from sketchjax.regression.loss_forms import checked_loss
+from sketchjax.regression.loss_forms import checked_losses
 from sketchjax.regression.problem import RegressionProblem
 
 #: Solvers factor a square matrix as wide as the smaller side of A.
 MAX_FACTOR_WIDTH = 16_384
-#: A wide sparse matrix is solved in its row space, whose basis is dense.
-MAX_WIDE_SPARSE_ENTRIES = 1 << 27
 _EXACT_FLOAT32_INTEGERS = 1 << 24
 # The lengths that the shortest data is padded to. A search pays for each row hundreds of times.
 _FEWEST_ROWS, _FEWEST_SEARCHED_ROWS = 128, 32
@@ -66,33 +71,55 @@ def make_problem(
     *,
     throw: bool = False,
     pad: bool = False,
-) -> RegressionProblem:
-    """The problem for all targets: b and `weights` may have a second axis.
+    groups: int | None = None,
+) -> tuple[RegressionProblem, Shape]:
+    """The problem for all targets, and the shape of its batch, which ends with any `groups`.
 
-    With `pad`, a small eager problem gets rows of weight 0, so that many lengths share a program.
+    The loss and the ridge may be `Stacked` already. With `pad`, a small eager problem gets rows of
+    weight 0, so that many lengths share a program.
     """
-    intercept = as_flag(intercept, "intercept")
+    intercept, axes = as_flag(intercept, "intercept"), max(len(A.shape) - 2, 0)
     weights = None if weights is None else numeric(weights, "weights")
-    _check_shapes(A, b, weights, intercept)
-    loss = checked_loss(loss, dtype)
-    ridge = as_number(ridge, "ridge", dtype, throw)
-    # Under jit a ridge of 0 stays a value. As a constant, it drops out of the program.
-    penalty = None if not is_traced(ridge) and ridge == 0 else Ridge(ridge)
-    scale = as_scale(scale, loss, dtype, throw)
+    shape, targets = _checked_shapes(A, b, weights, intercept)
+    shape = shape if groups is None else (groups,)
+    loss = checked_losses(loss, dtype, 0 if is_stacked(loss) else len(shape))
+    if is_stacked(ridge):
+        penalty: Any = Stacked(Ridge(for_jit(ridge.tree, dtype)), ridge.axes)
+    else:
+        ridge = as_number(ridge, "ridge", dtype, throw)
+        # Under jit a ridge of 0 stays a value. As a constant, it drops out of the program.
+        penalty = None if not is_traced(ridge) and ridge == 0 else Ridge(ridge)
+    shape = np.broadcast_shapes(shape, shape_of(loss, penalty))
+    scale = _as_scales(scale, loss.tree if is_stacked(loss) else loss, shape, targets, dtype, throw)
 
-    matrix = _padded_matrix(A, loss, dtype) if pad and can_pad(A, b, weights) else None
+    matrix: Any = None
+    if axes or groups is not None:
+        matrix = Dense(on_device(dense_rows(A), dtype))
+    elif pad and can_pad(A, b, weights):
+        matrix = _padded_matrix(A, loss.tree if is_stacked(loss) else loss, dtype)
+        if matrix is not None:
+            weights = np.ones(A.shape[0], dtype) if weights is None else weights
+            b, weights = (padded(values, matrix.shape[:1], dtype) for values in (b, weights))
     if matrix is None:
         matrix = as_matrix(A, dtype=dtype, in_blocks=True)
-        b, weights = (None if v is None else for_jit(densified(v), dtype) for v in (b, weights))
-    else:
-        weights = np.ones(A.shape[0], dtype) if weights is None else weights
-        b, weights = (padded(values, matrix.shape[:1], dtype) for values in (b, weights))
-    return RegressionProblem(loss, scale, matrix, b, weights, penalty, intercept)
+    b, weights = (
+        None if v is None else stacked(for_jit(densified(v), dtype), axes * (len(v.shape) > 1))
+        for v in (b, weights)
+    )
+    problem = RegressionProblem(loss, scale, stacked(matrix, axes), b, weights, penalty, intercept)
+    return problem, shape
 
 
-def _check_shapes(A: Any, b: Any, weights: Any, intercept: bool) -> None:
-    check_matrix(A, "A")
-    count, width = A.shape
+def coefficient_shape(A: Any, b: Any) -> Shape:
+    """(d,) or (d, t), for arrays whose shapes have been checked."""
+    return A.shape[-1], *b.shape[len(A.shape) - 1 :]
+
+
+def _checked_shapes(A: Any, b: Any, weights: Any, intercept: bool) -> tuple[Shape, Shape]:
+    """The leading axes of the data, and the axis of its targets if it has one."""
+    if len(A.shape) < 2:
+        check_matrix(A, "A")
+    *lead, count, width = A.shape
     if count == 0:
         raise ValueError("A has no rows, so there is nothing to fit")
     if width + intercept == 0:
@@ -101,14 +128,47 @@ def _check_shapes(A: Any, b: Any, weights: Any, intercept: bool) -> None:
         raise ValueError(
             f"A is {count}×{width}, but its smaller side may be at most {MAX_FACTOR_WIDTH}"
         )
-    if count < width and count * width > MAX_WIDE_SPARSE_ENTRIES and is_sparse(A):
+    # A wide matrix is solved in its row space, whose basis is dense.
+    if count < width and count * width > MOST_DENSIFIED and is_sparse(A):
         raise ValueError(f"a wide sparse A may have n·d up to 2²⁷, but A is {count}×{width}")
-    if len(b.shape) not in (1, 2) or b.shape[0] != count or 0 in b.shape:
-        raise ValueError(f"b must have shape ({count},) or ({count}, t) to match A, got {b.shape}")
-    if weights is not None and weights.shape not in ((count,), b.shape):
-        raise ValueError(
-            f"weights must have shape ({count},) or b's {b.shape}, got {weights.shape}"
-        )
+
+    def matches(shape: Shape, *tails: Shape) -> bool:
+        own = shape[: len(lead)]
+        fits = shape[len(lead) :] in tails and _broadcasts(own, tuple(lead), either=True)
+        lead[:] = np.broadcast_shapes(own, tuple(lead)) if fits else lead
+        return fits or shape == (count,)
+
+    rows, targets = tuple(A.shape[:-1]), tuple(b.shape[len(lead) + 1 :][:1])
+    if 0 in targets or not matches(b.shape, (count, *targets)):
+        with_targets = f"({', '.join(map(str, rows))}, t)"
+        raise ValueError(f"b must have shape {rows} or {with_targets} to match A, got {b.shape}")
+    if weights is not None and not matches(weights.shape, (count,), (count, *targets)):
+        raise ValueError(f"weights must have shape {rows} or b's {b.shape}, got {weights.shape}")
+    return tuple(lead), targets
+
+
+def _broadcasts(own: Shape, shape: Shape, *, either: bool = False) -> bool:
+    pairs = zip(own[::-1], shape[::-1], strict=False)
+    return len(own) <= len(shape) and all(a in (1, b) or (either and b == 1) for a, b in pairs)
+
+
+def _as_scales(
+    scale: Any, loss: Loss, shape: Shape, targets: Shape, dtype: np.dtype, throw: bool
+) -> Any:
+    """One scale, or any array that broadcasts to the shape of the fit's."""
+    if scale is None or not (scale := numeric(scale, "scale")).shape:
+        return as_scale(scale, loss, dtype, throw)
+    if not _broadcasts(scale.shape, shape + targets):
+        each = f", or one for each fit of {shape + targets}" if shape + targets else ""
+        raise ValueError(f"scale must be one number{each}, but has shape {scale.shape}")
+    if loss.scale_free:
+        return None
+    if is_eager():
+        for extreme in np.min(scale, initial=1), np.max(scale, initial=1):
+            as_scale(extreme, loss, dtype, throw)
+    axes = scale.ndim - len(targets)
+    scale = scale[..., 0] if targets and scale.shape[-1] == 1 else scale
+    return stacked(for_jit(scale, dtype), axes)
 
 
 def _padded_matrix(A: Any, loss: Loss, dtype: np.dtype) -> Matrix | None:
@@ -123,18 +183,21 @@ def _padded_matrix(A: Any, loss: Loss, dtype: np.dtype) -> Matrix | None:
 
 def can_try_again(problem: RegressionProblem) -> bool:
     """Whether the call can look at its result, and then work on a dense copy of A."""
-    fits = math.prod(problem.matrix.shape) <= max(problem.matrix.stored, MAX_WIDE_SPARSE_ENTRIES)
-    return fits and is_eager()
+    matrix = problem.matrix
+    if is_stacked(matrix):
+        return is_eager()
+    return is_eager() and math.prod(matrix.shape) <= max(matrix.stored, MOST_DENSIFIED)
 
 
-def ridge_of(problem: RegressionProblem) -> Any:
+def with_dense_matrix(problem: RegressionProblem) -> RegressionProblem:
+    if is_stacked(problem.matrix):
+        return problem
+    return problem.replace(matrix=Dense(problem.matrix.todense()))
+
+
+def ridge_of(problem: RegressionProblem, dtype: np.dtype) -> Any:
     """The ridge as a `Fit` records it."""
-    return np.zeros((), problem.b.dtype) if problem.penalty is None else problem.penalty.strength
-
-
-def start_from(fit: Fit, dtype: np.dtype) -> Start:
-    """What a solver needs of an earlier fit, in this precision."""
-    return Start(*(for_jit(value, dtype) for value in (fit.coef, fit.intercept, fit.scale)))
+    return np.zeros((), dtype) if problem.penalty is None else problem.penalty.strength
 
 
 def as_solver(solver: Any) -> optax.GradientTransformation | None:
@@ -162,11 +225,11 @@ def describe_bad_values(problem: RegressionProblem) -> str | None:
     advice = "remove such rows or give them weight 0"
     if len(bad := np.argwhere(counted & ~np.isfinite(b))):
         return f"b holds NaN or infinity, first in row {bad[0, 0]}; {advice}"
-    if len(bad := np.argwhere(counted.any(1) & ~np.asarray(_finite_rows(problem)))):
+    if len(bad := np.argwhere(counted.any(1) & ~np.asarray(_finite_rows(problem.matrix)))):
         return f"A holds NaN or infinity, first in row {bad[0, 0]}; {advice}"
     return None
 
 
 @jax.jit
-def _finite_rows(problem: RegressionProblem) -> jax.Array:
-    return problem.replace(weights=None).design.finite_rows()
+def _finite_rows(matrix: Matrix) -> jax.Array:
+    return matrix.design().finite_rows()

@@ -10,6 +10,8 @@ from jax.typing import ArrayLike
 from sketchjax.arguments.options import as_loss
 from sketchjax.arguments.probing import SLACK, unexplained_change, with_traits
 from sketchjax.core.internals import is_traced
+from sketchjax.core.stacking import Stacked, broadcast, is_stacked
+from sketchjax.core.transfer import for_jit
 from sketchjax.losses import L1, Huber, Loss, Traits, traits_of
 
 _UNIT_HUBER = Huber(1.0)
@@ -26,6 +28,33 @@ def checked_loss(loss: Any, dtype: np.dtype) -> Loss:
     if traits.power < 1:
         raise ValueError(f"regression needs Lp with p ≥ 1, got p = {traits.power}")
     return L1() if traits.power == 1 else loss
+
+
+def checked_losses(loss: Any, dtype: np.dtype, trailing: int = 0) -> Any:
+    """`checked_loss`, or `Stacked` losses if it is that or its parameters are arrays.
+
+    Their axes are followed by so many `trailing` ones of length 1.
+    """
+    if isinstance(loss, Loss) and loss.traits() is not None:
+        shape = np.broadcast_shapes(*map(np.shape, jax.tree.leaves(loss)))
+        if shape:
+            spread = jax.tree.map(lambda leaf: Stacked(leaf, np.ndim(leaf)), loss)
+            loss = Stacked(broadcast(spread, shape), len(shape))
+    if not is_stacked(loss):
+        return checked_loss(loss, dtype)
+    leaves, axes = jax.tree.leaves(loss), loss.axes
+
+    def prepared(leaf: Any) -> Any:
+        leaf = leaf.reshape(leaf.shape[:axes] + (1,) * trailing + leaf.shape[axes:])
+        return for_jit(leaf, dtype) if leaf.dtype.kind not in "iub" or declared else leaf
+
+    # What is known of all of them is what is known of one with traced parameters.
+    one = jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct(a.shape[axes:], jax.typeof(a).dtype), loss.tree
+    )
+    declared = type(loss.tree).traits is not Loss.traits
+    structure = jax.tree.structure(jax.eval_shape(lambda one: checked_loss(one, dtype), one))
+    return Stacked(jax.tree.unflatten(structure, map(prepared, leaves)), axes + trailing)
 
 
 def is_linear_program(loss: Loss) -> bool:

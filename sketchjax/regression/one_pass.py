@@ -114,7 +114,7 @@ def _fit_mixed_rows(
         x = design.from_coefficients(start.coef, start.intercept)
         options = options.replace(start=Start(x, jnp.zeros_like(start.intercept), start.scale))
     if problem.estimates_scale:
-        first = fit_exactly(key, pilot, Options(start=start, rotate=options.rotate))
+        first = fit_exactly(key, pilot, Options(start=start, effort=options.effort))
         # Where most of the sample fits exactly, the limit s → 0 stands in as a tiny scale.
         size_of_fit = jnp.abs(design.from_coefficients(first.coef, first.intercept)).sum()
         tiny = jnp.finfo(gain.dtype).eps ** 0.75 * lax.stop_gradient(size_of_fit)

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from sketchjax.core.batching import over_targets
+from sketchjax.core.stacking import is_stacked
 from sketchjax.core.tracing import filled, pytree, static
 from sketchjax.linalg.whitening import in_basis
 from sketchjax.losses import Loss, Quantile, traits_of
 from sketchjax.operators.dense import Dense
 from sketchjax.operators.dense_design import formed
-from sketchjax.operators.design import Design
+from sketchjax.operators.design import SMALL_ENTRIES, Design
 from sketchjax.penalties import Ridge
 from sketchjax.problem import Problem
 from sketchjax.regression.loss_forms import RoundedKinks, RoundedPower, kink_width
@@ -26,7 +27,8 @@ class RegressionProblem(Problem):
     """Minimise Σ weights·sᵖ·M(r/s) + penalty(coef), where r = b − A @ coef − intercept.
 
     p is the loss's `degree`, which is 2 if it has a scale. Solvers work with v = r/s, so that no
-    unit of b can overflow, and with means over the rows.
+    unit of b can overflow, and with means over the rows. For a batch, fields may be `Stacked`
+    until `over_axes` has taken it apart.
     """
 
     matrix: Any  # a LinearOperator, n×d
@@ -42,6 +44,22 @@ class RegressionProblem(Problem):
     def shape(self) -> tuple[int, int]:
         """The rows, and the unknowns."""
         return self.matrix.shape[0], self.matrix.shape[1] + self.intercept
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether it is solved in its row space."""
+        return self.matrix.shape[0] < self.matrix.shape[1] and self.has_isotropic_penalty
+
+    @property
+    def is_small(self) -> bool:
+        """As `Design.is_small`."""
+        small = self.shape[0] * self.shape[1] <= SMALL_ENTRIES
+        return small and self.matrix.has_cheap_rows and not self.matrix.sharded
+
+    @property
+    def has_own_rows(self) -> bool:
+        """Whether it stands for a batch of problems that do not share all their data."""
+        return any(map(is_stacked, (self.matrix, self.b, self.weights)))
 
     @property
     def eps(self) -> float:
@@ -114,17 +132,22 @@ class RegressionProblem(Problem):
 
     # Problems made from this one.
 
-    def for_each_target(self, solve: Callable[[Self, Any], Any], extra: Any) -> Any:
+    def for_each_target(
+        self, solve: Callable[[Self, Any], Any], extra: Any, *, grouped: bool = False
+    ) -> Any:
         """`solve(problem, extra)` for one column of b at a time, joined along a last axis."""
         if self.b.ndim == 1:
             return solve(self, extra)
-        own = self.weights if self.weights is not None and self.weights.ndim == 2 else None
+        own = {"b": self.b}
+        if self.weights is not None and self.weights.ndim == 2:
+            own["weights"] = self.weights
+        if self.scale is not None and self.scale.ndim == 1:
+            own["scale"] = self.scale
 
         def one(column: Any) -> Any:
-            b, weights, extra = column
-            return solve(self.replace(b=b, weights=self.weights if own is None else weights), extra)
+            return solve(self.replace(**column[0]), column[1])
 
-        return over_targets(one, (self.b, own, extra), self.shape)
+        return over_targets(one, (own, extra), self.shape, grouped=grouped)
 
     def harmless(self, usable: jax.Array) -> Self:
         """Finite stand-ins if it failed, whose NaNs would otherwise enter shared gradients."""
@@ -134,8 +157,8 @@ class RegressionProblem(Problem):
     def standardised(self, design: Design) -> Self:
         """The same problem in the columns of `design`, and with the loss as solvers take it."""
         b = self.b if design.live is None else jnp.where(design.live, self.b, 0)
-        loss, height = _solver_form(self.loss, b.dtype)
-        penalty = self.penalty and self.penalty.in_columns(design.gain, design.intercept)
+        (loss, height), total = _solver_form(self.loss, b.dtype), self.total
+        penalty = self.penalty and self.penalty.in_columns(design.gain, design.intercept, total)
         return self.replace(
             loss=loss,
             matrix=design,
@@ -143,7 +166,7 @@ class RegressionProblem(Problem):
             penalty=penalty and penalty.times(1 / height),
             intercept=False,
             known_rounding=Rounding.of(design, b, self.weights),
-            known_total=self.total,
+            known_total=total,
         )
 
     def on_rows(self, rows: jax.Array, b: jax.Array, weights: jax.Array | None) -> Self:
@@ -188,7 +211,7 @@ class RegressionProblem(Problem):
         """The penalty's Hessian beside that of mean(M(v))."""
         if self.penalty is None:
             return None
-        mean = self.penalty.strength / self.total
+        mean = self.penalty.over(self.total)
         if self.degree is None:
             return mean
         return mean * jnp.minimum(scale ** (2 - self.degree), jnp.finfo(scale.dtype).max)

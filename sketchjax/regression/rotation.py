@@ -39,6 +39,11 @@ class Rotation(NamedTuple):
     unit: jax.Array
     orthogonal: jax.Array
 
+    @classmethod
+    def identity(cls, A: jax.Array) -> "Rotation":
+        none = jnp.zeros(A.shape[1], A.dtype)
+        return cls(jnp.zeros((), bool), A, none, none + 1, jnp.eye(len(none), dtype=A.dtype))
+
     def of_problem(self, problem: RegressionProblem) -> RegressionProblem:
         """The same problem in the rotated columns."""
         at = problem.matrix.todense(), self.needed, self.unit[:, None] * self.orthogonal
@@ -100,9 +105,8 @@ def with_even_rows(
     If it does, a second attempt gets one, and is kept if it `is_better` than the first. The two
     share one loop, and so one piece of the program.
     """
-    A, width = problem.matrix.todense(), problem.matrix.shape[1]
-    none, no = jnp.zeros(width, A.dtype), jnp.zeros((), bool)
-    identity = Rotation(no, A, none, none + 1, jnp.eye(width, dtype=A.dtype))
+    identity = Rotation.identity(problem.matrix.todense())
+    no = identity.needed
     attempt = jax.jit(attempt)
 
     def step(state: _Attempts) -> _Attempts:

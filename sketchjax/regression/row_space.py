@@ -40,10 +40,23 @@ class _RowSpace(NamedTuple):
     dead: jax.Array  # (n, 1), the rows of weight zero
 
 
-def fit_wide(problem: RegressionProblem, start: Start | None, solve: Solve) -> Estimate:
-    """The optimum of a problem with more columns than rows."""
-    status = lax.stop_gradient(problem).input_status(scan_matrix=True)
-    usable, (count, width) = status < int(Status.NONFINITE), problem.matrix.shape
+class _Reduced(NamedTuple):
+    """The n×d `rows` = (A − shift)·gain, and their row space."""
+
+    rows: jax.Array
+    shift: jax.Array
+    gain: jax.Array
+    space: _RowSpace
+
+
+def wide_rank(problem: RegressionProblem) -> jax.Array:
+    """The rank that `fit_wide` finds."""
+    span = _reduced(problem, jnp.ones((), bool)).space.span
+    return (span != 0).any(0).sum(dtype=jnp.int32) + problem.intercept
+
+
+def _reduced(problem: RegressionProblem, usable: jax.Array) -> _Reduced:
+    count, width = problem.matrix.shape
     weights = jnp.ones_like(problem.b) if problem.weights is None else problem.weights
     weights = jnp.where(usable, weights, 1)
     live = usable & (weights > 0)
@@ -67,7 +80,14 @@ def fit_wide(problem: RegressionProblem, start: Start | None, solve: Solve) -> E
     rows, gain = rows * unit, rough.gain * unit
     rounding = data_rounding(shift, varies * rough.gain / deviation)
     space = _row_space(*lax.stop_gradient((rows, live, deviation * unit, rounding)))
+    return _Reduced(rows, shift, gain, space)
 
+
+def fit_wide(problem: RegressionProblem, start: Start | None, solve: Solve) -> Estimate:
+    """The optimum of a problem with more columns than rows."""
+    status = lax.stop_gradient(problem).input_status(scan_matrix=True)
+    rows, shift, gain, space = _reduced(problem, status < int(Status.NONFINITE))
+    count, width = rows.shape
     span = known_value(_moving_span, space.span, (rows, space))
     square = problem.replace(matrix=Dense(dot(rows, span)))
     if start is not None:

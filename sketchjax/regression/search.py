@@ -1,15 +1,16 @@
 """Finds the optimum of one problem: whiten, start from a sketch, refine. It has no gradients."""
 
-import dataclasses
+import enum
 import functools
-from typing import Any, Literal, NamedTuple, Self
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from sketchjax.core.products import row_sums
-from sketchjax.core.tracing import pytree, select, static, when
+from sketchjax.core.tracing import Replaceable, pytree, select, static, when
+from sketchjax.core.tuning import block_length
 from sketchjax.linalg.rank import blur_of, positive_or
 from sketchjax.linalg.scale import S_LOSS, FixedScale, MedianScale, ScaleRule
 from sketchjax.linalg.whitening import Whitening, whiten
@@ -27,6 +28,7 @@ from sketchjax.regression.scale_choice import estimated_scale, given_scale, medi
 from sketchjax.regression.solvers.continuation import raise_power, sharpen_kinks, with_power_up_to
 from sketchjax.regression.solvers.descent import Limits, Solution, descend
 from sketchjax.regression.solvers.first_order import optimise
+from sketchjax.regression.solvers.newton import newton, suits_newton
 from sketchjax.regression.solvers.quantile import band_size, solve_exactly
 from sketchjax.regression.solvers.reweighting import Guess, rough_fit
 from sketchjax.regression.starts.gross_rows import tamed_weights
@@ -52,8 +54,29 @@ _TIE = 1.01
 _TARGET_ROUNDINGS = 256
 
 
+class Effort(enum.Enum):
+    """Which unusual problems a program is compiled for.
+
+    An eager call runs the first three in turn, until one ends with no status of `UNEVEN_ROWS`.
+    """
+
+    QUICK = "Newton's method or one factorisation, and nothing unusual"
+    ANY_RANK = "all but uneven rows, of which a suspicion is enough"
+    ROTATED = "uneven rows too, in a dense matrix"
+    TRACED = "as ROTATED if the matrix is small, and otherwise as UNROTATED"
+    UNROTATED = "uneven rows are refused if they matter"
+
+    def rotates(self, problem: RegressionProblem) -> bool:
+        matrix, (count, width) = problem.matrix, problem.shape
+        # An accelerator has room to copy more, as it has for larger blocks.
+        room = problem.is_small or block_length(count, width, matrix.dtype) == count
+        room &= matrix.has_cheap_rows and not matrix.sharded
+        wanted = self is Effort.ROTATED or (self is Effort.TRACED and room)
+        return wanted and can_rotate(problem)
+
+
 @pytree
-class Options:
+class Options(Replaceable):
     """How to solve. None leaves the choice to the library."""
 
     sketch: Sketch | None = None
@@ -61,11 +84,11 @@ class Options:
     tol: jax.Array | None = None
     max_steps: jax.Array | None = None
     solver: optax.GradientTransformation | None = static(default=None)
-    #: When to rotate the columns, if the rows are uneven. "later" leaves it to a second call.
-    rotate: Literal["never", "later", "if small", "now"] = static(default="never")
-
-    def replace(self, **changes: Any) -> Self:
-        return dataclasses.replace(self, **changes)
+    effort: Effort = static(default=Effort.UNROTATED)
+    #: Set where another solver has the answer already, so that a batch may skip this problem.
+    solved: jax.Array | None = None
+    #: The quick methods have failed on every problem here.
+    attempted: bool = static(default=False)
 
     def limits(self, tol: float, max_steps: int) -> Limits:
         """The caller's limits, or these defaults."""
@@ -106,18 +129,46 @@ class _Attempt(NamedTuple):
 
 def search(key: jax.Array, problem: RegressionProblem, options: Options) -> Found:
     """The optimum of `problem`."""
-    wanted = options.rotate == "now" or (options.rotate == "if small" and problem.design.is_small)
-    if wanted and can_rotate(problem):
+    if options.effort.rotates(problem):
         return _search_evenly(key, problem, options)
     (found, _, residual), white = _search(key, problem, options)
     if not problem.loss.convex or problem.matrix.shape[1] < 2:
         # Such a loss rejects huge rows.
         return found
     # A suspicion is enough to call for a second fit, but not to refuse this one.
-    evidence = None if options.rotate == "later" and can_rotate(problem) else (problem.b, residual)
+    evidence = (
+        None if options.effort is Effort.ANY_RANK and can_rotate(problem) else (problem.b, residual)
+    )
     hidden = hides_rank(problem.design, problem.weights, white, evidence)
     hidden &= found.status <= int(Status.NONFINITE)
     return found._replace(status=jnp.where(hidden, int(Status.UNEVEN_ROWS), found.status))
+
+
+def has_quick_search(problem: RegressionProblem, options: Options) -> bool:
+    plain = options.sketch is None and options.solver is None and not options.attempted
+    return plain and suits_newton(problem)
+
+
+def quick_search(problem: RegressionProblem, options: Options) -> tuple[Found, jax.Array]:
+    """By Newton's method, and whether it can be trusted. Otherwise its status is `UNEVEN_ROWS`."""
+    trial = newton(problem, options.start, options.limits(_default_tol(problem), _MAX_STEPS))
+    rank, no = jnp.int32(problem.shape[1]), jnp.zeros((), bool)
+    held = no if problem.penalty is None else problem.penalty.holds
+    slopes = (jnp.arange(len(trial.x)) < len(trial.gain)).astype(trial.x.dtype)
+    null, freedom = jnp.zeros_like(trial.basis), rank.astype(trial.x.dtype)
+    frame = Coordinates(trial.gain, trial.basis, null, slopes, freedom, held)
+    status = jnp.where(trial.trusted, jnp.int32(Status.CONVERGED), jnp.int32(Status.UNEVEN_ROWS))
+    found = Found(
+        trial.shift, frame, trial.scale, trial.x, trial.scale, no, trial.objective, rank,
+        trial.steps, status, None,
+    )  # fmt: skip
+    return found, trial.trusted
+
+
+def _default_tol(problem: RegressionProblem) -> float:
+    count, width = problem.shape
+    tol = _SMALL_TOL if count * width <= _SMALL_PROBLEM else _LARGE_TOL
+    return 0.0 if problem.quadratic else max(tol, _TOL_ROUNDINGS * problem.eps)
 
 
 def _search_evenly(key: jax.Array, problem: RegressionProblem, options: Options) -> Found:
@@ -268,12 +319,10 @@ def _finish(
     options: Options,
 ) -> Solution:
     """The last stage on all rows. An optimiser with no sketch is here to solve this problem."""
-    eps, (count, width) = problem.eps, problem.design.shape
     if options.solver is not None and options.sketch is None:
-        limits = options.limits(eps**0.4, _MAX_OPTIMISER_STEPS)
+        limits = options.limits(problem.eps**0.4, _MAX_OPTIMISER_STEPS)
         return optimise(options.solver, problem, basis, rule, guess, limits)
-    tol = max(_SMALL_TOL if count * width <= _SMALL_PROBLEM else _LARGE_TOL, _TOL_ROUNDINGS * eps)
-    limits = options.limits(0.0 if problem.quadratic else tol, _MAX_STEPS)
+    limits = options.limits(_default_tol(problem), _MAX_STEPS)
     traits = traits_of(problem.loss)
     solve = sharpen_kinks if traits.kinked else descend if traits.power is None else raise_power
     return solve(problem, basis, rule, guess, limits)

@@ -15,7 +15,7 @@ from sketchjax.losses import Loss, traits_of
 from sketchjax.regression.loss_forms import is_linear_program
 from sketchjax.regression.problem import RegressionProblem
 from sketchjax.sketches import Sketch, SparseSign
-from sketchjax.sketches.sampling.row_sample import draw
+from sketchjax.sketches.sampling.row_sample import chances_of, draw
 
 _USE_SAMPLING = "use sketch=sj.sensitivity_sample, sketch=None or refine=True"
 
@@ -72,15 +72,20 @@ def _power(loss: Loss) -> float | None:
     return 1.0 if is_linear_program(loss) else 2.0 if traits.quadratic else None
 
 
+def uses_sketch(shape: tuple[int, int], sketch: Any, size: Any, solver: Any, refine: bool) -> bool:
+    """Whether the caller asks for a sketch, or for a rough answer that one would give sooner."""
+    named = sketch is not None or size is not None or solver is not None
+    return named or (not refine and 2 * default_size(shape[1]) <= shape[0])
+
+
 def choose_sketch(
     key: jax.Array,
     problem: RegressionProblem,
     sketch: Any,
     size: int | None,
-    solver: Any,
     refine: bool,
 ) -> tuple[Sketch | None, int | None]:
-    """A sketch, or the size of a sensitivity sample to draw for each target, or neither."""
+    """A sketch, or the size of a sensitivity sample to draw for each target."""
     count, unknowns = problem.shape
     if isinstance(sketch, Sketch):
         if sketch.shape[1] != count:
@@ -91,9 +96,6 @@ def choose_sketch(
         raise TypeError(f"sketch must be a sketch or a family such as sj.SRHT, got {sketch!r}")
     else:
         usual = default_size(unknowns)
-        named = sketch is not None or size is not None or solver is not None
-        if not named and (refine or 2 * usual > count):
-            return None, None
         if sketch is None and size is None and usual >= count:
             sketch, size = sketches.uniform_sample, count
         size = min(usual, count) if size is None else as_size(size, "sketch_size")
@@ -111,7 +113,7 @@ def choose_sketch(
 def _build_sketch(
     key: jax.Array, problem: RegressionProblem, family: Any, size: int, refine: bool
 ) -> Any:
-    chances = getattr(family, "draws_by", None)
+    chances = chances_of(family)
     if chances == "sensitivity":
         return None
     if chances == "row" and problem.weights is not None and size < len(problem.b):

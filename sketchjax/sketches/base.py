@@ -15,7 +15,7 @@ from sketchjax.core.boundary import public
 from sketchjax.core.indexing import position_dtype
 from sketchjax.core.internals import is_traced
 from sketchjax.core.loops import fold
-from sketchjax.core.tracing import pytree, register_attributes
+from sketchjax.core.tracing import pytree, register_attributes, reset_overridden
 from sketchjax.core.transfer import on_device
 from sketchjax.core.tuning import block_length
 from sketchjax.operators.adopted import from_host
@@ -28,6 +28,8 @@ from sketchjax.operators.sparse import Sparse
 _ROWS_PER_OUTPUT = 8
 # How many columns of a sparse block the default `apply_sparse` makes dense at once.
 _DENSE_COLUMNS = 8
+# What a subclass loses when it overrides `apply_dense`, unless it states them again.
+_OF_THE_PRODUCT = ("apply_sparse", "apply_transposed", "apply_computed", "scatters", "_todense")
 
 
 class Sketch:
@@ -57,6 +59,7 @@ class Sketch:
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        reset_overridden(cls, Sketch, "apply_dense", _OF_THE_PRODUCT)
         register_attributes(cls, _is_structure)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -207,12 +210,14 @@ def _as_operand(value: Any, name: str) -> Any:
 
 
 def _call(product: Any, sketch: Sketch, operand: Any, *args: Any, flip: bool = False) -> jax.Array:
+    # By default each block costs as much as the whole product might.
+    in_blocks = type(sketch).apply_computed is not Sketch.apply_computed
     matrix: LinearOperator
     if is_sparse(operand):
         matrix = as_sparse(operand, compute_dtype(operand), by_row=False)
     elif isinstance(operand, LinearOperator):
         matrix = operand
-    elif isinstance(operand, np.ndarray) and operand.ndim == 2 and not flip:
+    elif isinstance(operand, np.ndarray) and operand.ndim == 2 and in_blocks and not flip:
         matrix = from_host(operand, compute_dtype(operand), one_product=True)
     else:
         matrix = Dense(on_device(operand, compute_dtype(operand)))

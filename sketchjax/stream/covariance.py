@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from sketchjax.linalg.whitening import Whitening
-from sketchjax.regression.fit import Fit
+from sketchjax.regression.fit import Start
 from sketchjax.regression.inference import covariance
 from sketchjax.regression.inference.covariance import (
     Clusters,
@@ -39,8 +39,8 @@ class _Target(NamedTuple):
 
 
 def standard_errors(
-    fit: Fit,
-    model: RegressionProblem,
+    fitted: list[Start],
+    models: list[RegressionProblem],
     source: Source,
     pilot: Pilot,
     chosen: list[int],
@@ -51,18 +51,21 @@ def standard_errors(
     """The errors of the `chosen` targets. `chunks` makes a pass, with or without `clusters`."""
     if not chosen:
         return {}
-    sample = target_problems(model, pilot.rows, max(pilot.size, count(pilot.rows)))
+    model, sample = (
+        models[0],
+        target_problems(models, pilot.rows, max(pilot.size, count(pilot.rows))),
+    )
     matrix, targets = _cast(sample(0).matrix, source.dtype), dict[int, _Target]()
     for j in chosen:
         if not targets or source.own_weights:
             shares = np.asarray(sample(j).weights) * (pilot.size / pilot.total[j])
             white = whiten_sample(matrix, shares.astype(source.dtype), model.intercept)
-        x, scale = standardised(fit, white, model.intercept)[j], float(np.ravel(fit.scale)[j])
+        x, scale = standardised(fitted[j], white, model.intercept), float(fitted[j].scale)
         targets[j] = _target(sample(j), white, x, scale, pilot.total[j], pilot.observations[j])
 
     def problems(labels: Any) -> Iterator[tuple[int, RegressionProblem, Rows]]:
         for chunk in chunks(labels):
-            problem_of = target_problems(model, chunk, source.length)
+            problem_of = target_problems(models, chunk, source.length)
             yield from ((j, problem_of(j), chunk) for j in targets)
 
     def scaled(j: int, problem: RegressionProblem) -> tuple[np.ndarray, np.ndarray]:
@@ -74,7 +77,7 @@ def standard_errors(
             spreads[j].add(*scaled(j, problem))
         for j, spread in spreads.items():
             n = pilot.observations[j]
-            width = _bandwidth_for(model.loss, spread.deviation(n), spread.quartiles(n), n)
+            width = _bandwidth_for(models[j].loss, spread.deviation(n), spread.quartiles(n), n)
             targets[j] = targets[j]._replace(setting=targets[j].setting._replace(bandwidth=width))
 
     totals = _add_up(problems(clusters), targets, kind)

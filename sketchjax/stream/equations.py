@@ -143,12 +143,19 @@ def focus_on(
 
 @jax.jit
 def measure(
-    model: RegressionProblem, frame: Frame, matrix: Matrix, b: jax.Array, w: jax.Array, focus: Focus
+    models: RegressionProblem,
+    frame: Frame,
+    matrix: Matrix,
+    b: jax.Array,
+    w: jax.Array,
+    focus: Focus,
 ) -> tuple[jax.Array, jax.Array, tuple[Sums, jax.Array]]:
     """For a chunk with all its targets: the residuals, each row's importance, the sums and cost."""
     design, leverage = frame.design(matrix), frame.leverage(matrix)
 
-    def one_target(b: jax.Array, w: jax.Array, focus: Focus) -> tuple[jax.Array, jax.Array, tuple]:
+    def one_target(
+        model: RegressionProblem, b: jax.Array, w: jax.Array, focus: Focus
+    ) -> tuple[jax.Array, jax.Array, tuple]:
         problem = model.replace(matrix=matrix, b=b, weights=w)
         r = residuals(problem, design, focus.point)
         each = terms(problem, design, r, focus)
@@ -157,5 +164,5 @@ def measure(
         )
         return r, importance, (add_up(design, each, w), cost(problem, r[:, 0], focus.point.scale))
 
-    r, importance, sums = jax.vmap(one_target, (1, 1, 0), (1, 0, 0))(b, w, focus)
+    r, importance, sums = jax.vmap(one_target, (0, 1, 1, 0), (1, 0, 0))(models, b, w, focus)
     return r, jnp.minimum(jnp.nan_to_num(importance), 1e100).sum(0), sums

@@ -1,6 +1,7 @@
 """`stream.summarize`."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -9,15 +10,22 @@ import numpy as np
 from sketchjax import regression
 from sketchjax.arguments.options import as_flag
 from sketchjax.core.boundary import public
+from sketchjax.core.stacking import stacked_unless_equal
 from sketchjax.regression.fit import Fit
 from sketchjax.regression.inference.api import check_request
 from sketchjax.regression.inference.covariance import Errors
 from sketchjax.regression.inference.summary import Summary
-from sketchjax.stream.arguments import as_in_memory, check_layout, make_model
+from sketchjax.stream.arguments import (
+    Columns,
+    as_in_memory,
+    column_models,
+    column_starts,
+    make_model,
+)
 from sketchjax.stream.covariance import standard_errors
 from sketchjax.stream.pilot import first_pass, sample_size
 from sketchjax.stream.reservoir import generator
-from sketchjax.stream.rows import regroup, stacked
+from sketchjax.stream.rows import DOUBLE, regroup
 from sketchjax.stream.source import Source
 
 
@@ -47,18 +55,22 @@ def summarize(
         throw: Whether bad values raise. Otherwise their targets' errors are NaN.
     """
     check_request(fit, kind, clusters is not None)
-    fit.check_columns(None)
+    if fit.group_labels is not None:
+        raise ValueError("a stream has no groups; pass one fit, and the blocks of its own rows")
     refine, throw = as_flag(refine, "refine"), as_flag(throw, "throw")
     if clusters is not None and (not refine or hasattr(clusters, "shape")):
         raise ValueError("clusters needs refine=True, and one array of labels for each block")
     # Bad values that the fit has flagged already leave their targets' errors NaN.
-    targets = np.flatnonzero(np.isfinite(np.ravel(fit.scale))).tolist()
-    at_once = throw and len(targets) == np.size(fit.scale)
+    at_once = throw and bool(np.isfinite(np.asarray(fit.scale)).all())
     source = Source(blocks, "stream.summarize", labelled=True, once=not refine, throw=at_once)
     with jax.enable_x64(True):
-        model = make_model(fit.loss, fit.has_intercept, fit.ridge, None)
-        source.open()
-        check_layout(fit, source, "fit")
+        batch = fit.batch_shape
+        loss, ridge = (stacked_unless_equal(part, len(batch)) for part in (fit.loss, fit.ridge))
+        model = make_model(loss, fit.has_intercept, ridge, None)[0]
+        source.open(math.prod(batch))
+        columns = Columns(batch, source.target_shape)
+        starts, models = column_starts(fit, source, columns, "fit"), column_models(model, columns)
+        targets = [j for j, start in enumerate(starts) if np.isfinite(start.scale)]
         size = sample_size(source, model.intercept, sketch_size, refine)
         pilot = first_pass(generator(jax.random.key(0)), source, model.intercept, size)
         if fit.has_weights and not source.weighted:
@@ -75,16 +87,11 @@ def summarize(
             errors = Errors(*(getattr(summary, name) for name in Errors._fields))
         else:
             chunks = source.chunks if refine else lambda _: regroup([pilot.rows], source.length)
-            found = standard_errors(fit, model, source, pilot, sound, chunks, kind, clusters)
-            each = [found.get(j) or _failed(source.width) for j in range(len(pilot.total))]
-            errors = stacked(each, -1) if source.target_shape else each[0]
+            found = standard_errors(starts, models, source, pilot, sound, chunks, kind, clusters)
+            unknown = Errors.unknown((source.width,), DOUBLE)
+            errors = columns.join([found.get(j, unknown) for j in range(len(models))])
     fields: tuple[Any, ...] = (
         *source.deliver(errors),
         kind if clusters is None else "cluster-robust",
     )
     return Summary(fit, *fields)
-
-
-def _failed(width: int) -> Errors:
-    shapes = (width,), (), (width, width), (width,), ()
-    return Errors._make(np.full(shape, np.nan) for shape in shapes)

@@ -1,5 +1,6 @@
 """Checks the caller's blocks one at a time, and turns them into `Rows`."""
 
+import math
 from typing import Any
 
 import jax
@@ -29,12 +30,12 @@ class Layout:
 
     The first block sets `width`, `target_shape`, `names`, `sparse` and the `length` of a chunk. The
     other attributes are complete after one pass. Without `throw`, a bad value sets its target's
-    entry in `faults`, and its row is skipped.
+    entry in `faults`, and its row is skipped. Rows hold `copies` of the targets, side by side.
     """
 
     def __init__(self, labelled: bool, throw: bool) -> None:
         self._labelled, self._throw, self._x64 = labelled, throw, jax.enable_x64.value
-        self.passes, self.width, self.length = 0, -1, 1
+        self.passes, self.width, self.length, self.copies = 0, -1, 1, 1
         self.dtype = np.dtype(np.float32)
         self.weighted = self.own_weights = self.by_column = False
 
@@ -95,7 +96,7 @@ class Layout:
         self.target_shape = target_shape
         # As a data frame lies in memory. Only the speed of the checksums depends on it.
         self.by_column = isinstance(A, np.ndarray) and A.strides[0] < A.strides[1]
-        self.faults = np.zeros(target_shape or 1, np.int32)
+        self.faults = np.zeros(self.copies * math.prod(target_shape), np.int32)
         size = min(self.width, _SPARSE_ROW_SIZE) if self.sparse else self.width
         self.length = block_length(_LONGEST_CHUNK, size + 2 * len(self.faults), DOUBLE, at_least=64)
 
@@ -103,6 +104,8 @@ class Layout:
         """The rows that count, dense or sparse like the first block."""
         A = piece["A"]
         piece = piece | {"A": scipy.sparse.csr_array(A) if self.sparse else _dense(A)}
+        if self.copies > 1:
+            piece |= {name: np.tile(piece[name], self.copies) for name in "bw"}
         if self.passes == 1 or self.faults.any():
             piece = self._checked(piece, where, start)
         if not self._labelled:

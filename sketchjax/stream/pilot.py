@@ -71,7 +71,10 @@ def sample_size(source: Source, intercept: bool, wanted: Any, refine: bool) -> i
     if unknowns == 0:
         raise ValueError("A has no columns and intercept=False, so there is nothing to fit")
     if targets > MAX_TARGETS:
-        raise ValueError(f"b may have at most {MAX_TARGETS} columns in a stream, got {targets}")
+        each = f", counted once for each of {source.copies} losses" * (source.copies > 1)
+        raise ValueError(
+            f"b may have at most {MAX_TARGETS} columns in a stream{each}; got {targets}"
+        )
     least = max(64 * unknowns, 256 * targets, 4096)
     if wanted is None:
         return max(_USUAL_SIZE, least, 256 * unknowns * source.sparse)

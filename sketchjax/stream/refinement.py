@@ -43,7 +43,7 @@ _CONFIRMATIONS = 4
 def refine_by_samples(
     rng: np.random.Generator,
     source: Source,
-    model: RegressionProblem,
+    models: list[RegressionProblem],
     pilot: Pilot,
     solve: Callable[[int, RegressionProblem, Point], Answer],
     answers: dict[int, Answer],
@@ -52,7 +52,7 @@ def refine_by_samples(
 ) -> tuple[dict[int, Answer], dict[int, int]]:
     """The answers by target, and the steps of those that have settled."""
     assert pilot.frame is not None
-    frame, kinked = pilot.frame, is_linear_program(model.loss)
+    frame, kinked = pilot.frame, is_linear_program(models[0].loss)
     limits = tol, float(np.finfo(source.dtype).eps) / np.finfo(np.float64).eps
     foci: dict[int, Focus] = {}
     settled: dict[int, int] = {}
@@ -96,9 +96,9 @@ def refine_by_samples(
         each = [foci.get(j, idle) for j in range(len(pilot.total))]
         claims = sum(np.count_nonzero(focus.shares) for focus in each)
         reservoir = Reservoir(rng, pilot.size, threshold=filled * claims / pilot.size)
-        rows, totals = _survey(reservoir, source, model, frame, each)
+        rows, totals = _survey(reservoir, source, models, frame, each)
         filled *= max(count(rows) / pilot.size, 0.5) ** 2
-        problem_of = target_problems(model, rows, pilot.size)
+        problem_of = target_problems(models, rows, pilot.size)
         r, certain = (
             padded(part, problem_of(0).shape[0]) for part in (rows["r"], rows["chance"] == 1)
         )
@@ -110,7 +110,7 @@ def refine_by_samples(
                 settled[j] = step
                 del foci[j]
 
-    first_problem = target_problems(model, pilot.rows, pilot.size)
+    first_problem = target_problems(models, pilot.rows, pilot.size)
     for j in answers:
         prepare(j, first_problem(j))
     del first_problem
@@ -127,10 +127,14 @@ def _robust_weights(problem: RegressionProblem, r: np.ndarray, focus: Focus) -> 
 
 
 def _survey(
-    reservoir: Reservoir, source: Source, model: RegressionProblem, frame: Frame, foci: list[Focus]
+    reservoir: Reservoir,
+    source: Source,
+    models: list[RegressionProblem],
+    frame: Frame,
+    foci: list[Focus],
 ) -> tuple[Rows, Any]:
     """One pass: a sample with its residuals "r", and each target's sums and cost."""
-    totals, (model, focus) = None, jax.device_put((model, stacked(foci)))
+    totals, (model, focus) = None, jax.device_put((stacked(models), stacked(foci)))
 
     def measured(chunk: Rows) -> Any:
         return measure(model, frame, *to_device(chunk, source.length, "b", "w"), focus)

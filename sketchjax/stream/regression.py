@@ -1,5 +1,6 @@
 """`stream.regress`."""
 
+import math
 from typing import Any
 
 import chex
@@ -8,19 +9,21 @@ import numpy as np
 
 from sketchjax import regression
 from sketchjax.arguments.data import as_key
-from sketchjax.arguments.options import as_flag, as_max_steps, as_number, earlier_result, in_range
+from sketchjax.arguments.options import as_flag, as_max_steps, as_number, in_range
 from sketchjax.arguments.probing import as_given
 from sketchjax.core.boundary import public
+from sketchjax.core.stacking import broadcast
 from sketchjax.losses import Huber, Loss
 from sketchjax.regression.arguments import ridge_of
+from sketchjax.regression.batch import Batch
 from sketchjax.regression.fit import Estimate, Fit
 from sketchjax.status import Status, report
-from sketchjax.stream.arguments import as_in_memory, check_layout, make_model
+from sketchjax.stream.arguments import as_in_memory, column_models, column_starts, make_model
 from sketchjax.stream.pilot import first_pass, sample_size
 from sketchjax.stream.reservoir import generator
-from sketchjax.stream.rows import DOUBLE, stacked
+from sketchjax.stream.rows import DOUBLE
 from sketchjax.stream.source import Source
-from sketchjax.stream.stages import failed, fit_stream
+from sketchjax.stream.stages import fit_stream
 
 _HUBER = Huber()
 _MAX_STEPS = 30
@@ -34,10 +37,10 @@ def regress(
     *,
     intercept: bool = False,
     ridge: chex.Numeric = 0.0,
-    scale: chex.Numeric | None = None,
+    scale: Any = None,
     sketch_size: int | None = None,
     refine: bool = True,
-    init: Fit | None = None,
+    init: Any = None,
     tol: chex.Numeric | None = None,
     max_steps: int | None = None,
     throw: bool = True,
@@ -61,7 +64,8 @@ def regress(
         key: The PRNG key. With `refine=True` and a convex loss, it changes only the speed.
         blocks: A re-iterable of (A, b) or (A, b, weights), or a function that returns a fresh
             iterator of them. A may have 1,024 columns (16,384 if sparse), and b 256.
-        loss, intercept, ridge, scale, init, throw: As for `sketchjax.regress`.
+        loss, intercept, ridge, scale, init, throw: As for `sketchjax.regress`. Each value of a
+            loss's parameters, as in `Quantile(taus)`, counts as a copy of b's columns.
         sketch_size: The rows of the sample, 65,536 by default. Refinement raises it to at least
             4,096, 64 for each unknown and 256 for each target.
         refine: False reads the blocks once, so that an iterator will do, and fits the sample.
@@ -75,43 +79,44 @@ def regress(
     source = Source(blocks, "stream.regress", labelled=True, once=not refine, throw=throw)
     max_steps = _MAX_STEPS if max_steps is None else int(as_max_steps(max_steps))
     with jax.enable_x64(True):
-        model = make_model(loss, intercept, ridge, scale, throw)
-        intercept, tol = model.intercept, as_number(tol, "tol", DOUBLE, throw)
-        source.open()
-        if init is not None:
-            check_layout(earlier_result(init, Fit, "regress"), source, "init")
-        if not all(map(in_range, (ridge_of(model), model.scale, tol), ("ridge", "scale", "tol"))):
-            source.faults[:] = Status.BAD_PARAMETER
+        # The scale may have one value for each target, so it waits for the first block.
+        batch = make_model(loss, intercept, ridge, None if np.ndim(scale) else scale, (), throw)[
+            1
+        ].batch
+        tol = as_number(tol, "tol", DOUBLE, throw)
+        source.open(math.prod(batch))
+        whole, columns = make_model(loss, intercept, ridge, scale, source.target_shape, throw)
+        models, intercept, ridge = (
+            column_models(whole, columns),
+            whole.intercept,
+            ridge_of(whole, DOUBLE),
+        )
+        starts = None if init is None else column_starts(init, source, columns, "init")
+        for j, model in enumerate(models):
+            if not all(map(in_range, (ridge, model.scale, tol), ("ridge", "scale", "tol"))):
+                source.faults[j] = Status.BAD_PARAMETER
         rng = generator(key)
         pilot = first_pass(
             rng, source, intercept, sample_size(source, intercept, sketch_size, refine)
         )
         faults = np.where((source.faults == 0) & (pilot.total == 0), Status.NO_DATA, source.faults)
         faults = np.where(
-            (faults == 0) & pilot.uneven & model.loss.convex, Status.UNEVEN_ROWS, faults
+            (faults == 0) & pilot.uneven & models[0].loss.convex, Status.UNEVEN_ROWS, faults
         )
-        estimates = {j: failed(source.width, status) for j, status in enumerate(faults)}
+        estimates = {j: Estimate.failed((source.width,), DOUBLE, s) for j, s in enumerate(faults)}
         targets = np.flatnonzero(faults == 0).tolist()
         if targets and pilot.frame is None:
             A, b, weights = as_in_memory(source, pilot)
             options = {"intercept": intercept, "ridge": ridge, "scale": scale, "init": init}
             fit = regression.regress(key, A, b, loss, weights=weights, throw=False, **options)
-            fields = jax.device_get(jax.tree.leaves(fit)[: len(Estimate._fields)])
-            for j in targets:
-                estimates[j] = Estimate(*(v[..., j] if source.target_shape else v for v in fields))
+            each = columns.split(Estimate._make(jax.tree.leaves(fit)[: len(Estimate._fields)]))
+            estimates |= {j: each[j] for j in targets}
         elif targets:
             passes = max_steps if refine else None
-            estimates |= fit_stream(key, rng, source, model, pilot, targets, init, tol, passes)
-    estimate: Estimate = (
-        stacked(list(estimates.values()), -1) if source.target_shape else estimates[0]
-    )
-    report(estimate.status, "stream.regress", throw=throw)
-    ridge = ridge_of(model)
-    fitted: tuple = (
-        as_given(model.loss),
-        ridge,
-        model.intercept,
-        source.weighted,
-    )
+            estimates |= fit_stream(key, rng, source, models, pilot, targets, starts, tol, passes)
+    estimate = columns.join(list(estimates.values()))
+    report(estimate.status, "stream.regress", throw=throw, name=Batch(batch).name)
+    loss, ridge = broadcast((whole.loss, ridge), batch)
+    fitted: tuple = as_given(loss), ridge, intercept, source.weighted
     fitted += len(source.target_shape), source.names, refine or pilot.frame is None
     return source.deliver(Fit(*estimate, *fitted))

@@ -106,12 +106,12 @@ def computed(chunks: Iterable[Rows], compute: Callable[[Rows], Any]) -> Iterator
 
 
 def target_problems(
-    model: RegressionProblem, rows: Rows, length: int
+    models: list[RegressionProblem], rows: Rows, length: int
 ) -> Callable[[int], RegressionProblem]:
     """The problem of any one target on these rows, padded to `length`."""
     matrix, b, w = to_device(rows, length, "b", "w")
     matrix = jax.device_put(matrix)
-    return lambda target: model.replace(matrix=matrix, b=b[:, target], weights=w[:, target])
+    return lambda j: models[j].replace(matrix=matrix, b=b[:, j], weights=w[:, j])
 
 
 def _padded_sparse(A: Any, length: int, dtype: np.dtype) -> Sparse:

@@ -13,10 +13,10 @@ import scipy.sparse
 from tqdm.auto import tqdm
 
 from sketchjax.arguments.data import check_row_order
+from sketchjax.arguments.labels import as_labels
 from sketchjax.core.boundary import callers_settings, under
 from sketchjax.core.internals import is_eager
 from sketchjax.core.transfer import host_precision
-from sketchjax.regression.inference.api import cluster_labels
 from sketchjax.stream.layout import Layout
 from sketchjax.stream.rows import Rows, count, regroup, take
 
@@ -45,8 +45,9 @@ class Source(Layout):
         self._opened: Iterator[Rows] | None = None
         self.row_count = 0
 
-    def open(self) -> None:
+    def open(self, copies: int = 1) -> None:
         """Start the first pass, and read as far as the first row."""
+        self.copies = copies
         pieces = self._pieces()
         first = next(pieces, None)
         if first is None:
@@ -103,7 +104,7 @@ class Source(Layout):
                     given = next(labels, None)
                     parts = zip(("A", "b", "weights"), block, strict=False)
                     check_row_order(dict(parts, clusters=given), f" in {where}")
-                    rows["cluster"] = cluster_labels(given, size, name)
+                    rows["cluster"] = as_labels(given, size, name)
                 for start in range(0, size, self.length):
                     piece = take(rows, slice(start, start + self.length))
                     bar.update(count(piece))

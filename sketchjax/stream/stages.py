@@ -8,9 +8,10 @@ import numpy as np
 import scipy.sparse
 
 from sketchjax.losses import traits_of
-from sketchjax.regression.fit import Estimate, Fit
+from sketchjax.regression.fit import Estimate, Start
 from sketchjax.regression.loss_forms import is_linear_program
 from sketchjax.regression.problem import RegressionProblem
+from sketchjax.regression.starts.given import completed
 from sketchjax.status import Status
 from sketchjax.stream.arguments import standardised
 from sketchjax.stream.equations import Point, has_median
@@ -23,28 +24,22 @@ from sketchjax.stream.source import Source
 
 _TYPICAL_ROWS = 63
 
-
-def failed(width: int, status: int) -> Estimate:
-    return _as_estimate((np.full(width, np.nan), np.nan, np.nan, np.nan, 0, 0, int(status)))
-
-
-def _as_estimate(fields: tuple) -> Estimate:
-    return Estimate(*jax.tree.map(np.asarray, fields))
+_completed = jax.jit(completed)
 
 
 def fit_stream(
     key: jax.Array,
     rng: np.random.Generator,
     source: Source,
-    model: RegressionProblem,
+    models: list[RegressionProblem],
     pilot: Pilot,
     targets: list[int],
-    init: Fit | None,
+    starts: list[Start] | None,
     tol: Any,
     max_steps: int | None,
 ) -> dict[int, Estimate]:
     """The estimates by target. With no `max_steps`, they are those of the first sample."""
-    frame = pilot.frame
+    frame, model = pilot.frame, models[0]
     assert frame is not None
     columns = independent_columns(model, frame)
 
@@ -56,40 +51,40 @@ def fit_stream(
     if max_steps and traits_of(model.loss).quadratic:
         answers, settled = refine_least_squares(source, model, pilot, targets, max_steps)
     else:
-        answers = _first_answers(model, pilot, solve, targets, init, bool(max_steps))
+        answers = _first_answers(models, pilot, solve, targets, starts, bool(max_steps))
         settled = dict.fromkeys(targets, 0)
         if max_steps is not None:
             usual = (
                 1e-11 if is_linear_program(model.loss) else 2e-7 if source.dtype == DOUBLE else 1e-5
             )
             limits = float(usual if tol is None else tol), max_steps
-            answers, settled = refine_by_samples(rng, source, model, pilot, solve, answers, *limits)
+            answers, settled = refine_by_samples(
+                rng, source, models, pilot, solve, answers, *limits
+            )
     finish = functools.partial(_estimate, source, model, pilot)
     return {j: finish(answers[j], settled.get(j, max_steps), j in settled) for j in targets}
 
 
 def _first_answers(
-    model: RegressionProblem,
+    models: list[RegressionProblem],
     pilot: Pilot,
     solve: Any,
     targets: list[int],
-    init: Fit | None,
+    starts: list[Start] | None,
     refined: bool,
 ) -> dict[int, Answer]:
     assert pilot.frame is not None
-    problem_of, answers = target_problems(model, pilot.rows, pilot.size), {}
-    xs, scales = np.full((len(pilot.total), len(pilot.frame.probes)), np.nan), 0 * pilot.total
-    if init is not None:
-        xs, scales = (
-            standardised(init, pilot.frame.white, model.intercept),
-            np.ravel(init.scale).astype(DOUBLE),
-        )
+    problem_of, answers = target_problems(models, pilot.rows, pilot.size), {}
     for j in targets:
-        given, usable = Point(xs[j][None], scales[j]), np.isfinite(xs[j]).all()
+        model, x, scale = models[j], np.full(len(pilot.frame.probes), np.nan), np.float64(0)
+        if starts is not None:
+            start = jax.device_get(_completed(starts[j], problem_of(j)))
+            x, scale = standardised(start, pilot.frame.white, model.intercept), start.scale[()]
+        given, usable = Point(x[None], scale), np.isfinite(x).all()
         # The solver ignores a start of NaN, so one program serves all its steps.
         answers[j] = solve(j, problem_of(j), given)
         if refined and usable and model.loss.convex:
-            scale = scales[j] if has_median(model) and scales[j] > 0 else answers[j].point.scale
+            scale = scale if has_median(model) and scale > 0 else answers[j].point.scale
             answers[j] = answers[j]._replace(point=Point(given.xs, scale))
     return answers
 
@@ -116,7 +111,7 @@ def _estimate(
     """An answer in the caller's units."""
     assert pilot.frame is not None
     if answer.status >= Status.NONFINITE:
-        return failed(source.width, int(answer.status))
+        return Estimate.failed((source.width,), DOUBLE, int(answer.status))
     white, x, status = jax.device_get(pilot.frame.white), answer.point.xs[0], int(answer.status)
     if model.penalty is None and not white.kept.all():
         null, spread = white.basis[:, ~white.kept], pilot.spread * white.gain
@@ -141,4 +136,4 @@ def _estimate(
         steps,
         status if settled else Status.MAX_STEPS,
     )
-    return _as_estimate(fields)
+    return Estimate(*jax.tree.map(np.asarray, fields))

@@ -10,7 +10,7 @@ from sklearn.model_selection import cross_val_score
 
 from sketchjax.estimators import RobustRegressor
 from sketchjax.losses import L2, Quantile, Tukey
-from sketchjax.regression import api
+from sketchjax.regression import dispatch
 from tests.references import stackloss
 
 
@@ -70,7 +70,17 @@ def test_large_sparse_data_with_weights_matches_ridge():
 def test_folds_and_feature_subsets_share_one_program(x64_off):
     X = np.random.default_rng(0).normal(size=(103, 6))
     RobustRegressor().fit(X, X[:, 0] ** 3)
-    programs = api._solve._cache_size()
+    programs = dispatch._solve._cache_size()
     for width in (2, 5):
         cross_val_score(RobustRegressor(), X[:, :width], X[:, 0] ** 3, error_score="raise")
-    assert api._solve._cache_size() == programs
+    assert dispatch._solve._cache_size() == programs
+
+
+def test_several_quantiles_give_a_column_each():
+    X, y = stackloss()
+    model = RobustRegressor(Quantile([0.25, 0.75])).fit(X, y)
+    upper = RobustRegressor(Quantile(0.75)).fit(X, y)
+    assert model.coef_.shape == (2, 3) and model.outliers_.shape == (21, 2)
+    np.testing.assert_allclose(model.predict(X)[:, 1], upper.predict(X))
+    np.testing.assert_allclose(model.summary().stderr[1], upper.summary().stderr)
+    assert 0.5 < model.score(X, y) < 1

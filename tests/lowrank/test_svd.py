@@ -262,3 +262,10 @@ for kind in (AxisType.Auto, AxisType.Explicit):
 def test_sharded_rows_exchange_only_small_arrays():
     done = subprocess.run([sys.executable, "-c", SHARDED], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_the_gradient_of_a_batch_of_keys_on_one_matrix(key, rng):
+    A = rng.normal(size=(12, 6))
+    total = lambda A: jax.vmap(lambda k: sj.svd(k, A, 1).s)(jax.random.split(key, 2)).sum()  # noqa: E731
+    U, _, Vt = np.linalg.svd(A)
+    assert_allclose(jax.jit(jax.grad(total))(A), 2 * np.outer(U[:, 0], Vt[0]), atol=1e-9)

@@ -106,7 +106,8 @@ class Undeclared(Loss):
         ({"sketch": sj.CountSketch(KEY, 9, 61)}, ValueError, "n = 61"),
         ({"sketch_size": 0}, ValueError, "sketch_size"),
         ({"solver": "adam"}, TypeError, "optax"),
-        ({"init": B}, TypeError, "init"),
+        ({"init": "warm"}, TypeError, "init"),
+        ({"init": B}, ValueError, "init has coefficients of shape"),
         ({"max_steps": -1}, ValueError, "max_steps"),
     ],
 )

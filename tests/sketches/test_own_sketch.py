@@ -1,5 +1,7 @@
 """A user's own sketch, written with public names alone, works wherever one of ours does."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -80,3 +82,26 @@ def test_what_it_states_selects_the_losses(key):
 def test_it_starts_an_svd(key):
     found = sj.svd(key, A, 2, sketch=Folded(key, M, N), passes=2, center=True)
     assert_allclose(found.s, np.linalg.svd(A - A.mean(0), compute_uv=False)[:2])
+
+
+def test_overriding_the_product_of_a_family_changes_every_product(key):
+    class EvenRows(sj.CountSketch):
+        def apply_dense(self, block, start):
+            rows = jnp.arange(len(block), dtype=jnp.uint32) + (0 if start is None else start)
+            return super().apply_dense(jnp.where((rows % 2 == 0)[:, None], block, 0), start)
+
+    A, S = np.random.default_rng(0).normal(size=(600, 3)), EvenRows(key, 50, 600)
+    np.testing.assert_allclose(S @ scipy.sparse.csr_array(A), S @ A, atol=1e-12)
+    np.testing.assert_allclose(
+        sj.lstsq(key, A, A @ [1, 2, 3], sketch=S, refine=False).coef, [1, 2, 3]
+    )
+
+
+def test_a_wrapper_of_a_sampler_is_called(key):
+    @functools.wraps(sj.sensitivity_sample)
+    def first_rows(key, m, A, b, loss):
+        return sj.RowSample(np.arange(m), np.ones(m), A.shape[0])
+
+    A, b = np.ones((300, 1)), np.arange(300.0)
+    fit = sj.lstsq(key, A, b, sketch=first_rows, sketch_size=11, refine=False)
+    np.testing.assert_allclose(fit.coef, 5)

@@ -229,3 +229,31 @@ def test_other_losses_give_the_fit_in_memory(drifting, split, loss):
     fit = regress(split(A, b), loss)
     np.testing.assert_allclose(fit.predict(A), expected.predict(A), atol=1e-5)
     assert fit.steps <= 10
+
+
+@pytest.mark.parametrize("rows", [300, None], ids=["kept whole", "in passes"])
+def test_several_quantiles_share_the_passes(drifting, split, rows):
+    A, b = (values[:rows] for values in drifting)
+    Y, taus, reads = np.column_stack([b, -b]), [0.1, 0.9], []
+
+    def blocks():
+        reads.append(None)
+        return iter(split(A, Y))
+
+    fits = regress(blocks, Quantile(taus))
+    assert fits.coef.shape == (2, 4, 2) and fits.loss.tau.tolist() == taus and fits.converged.all()
+    assert len(reads) == (1 if rows else 1 + fits.steps.max())
+    exact = sj.regress(jax.random.key(0), A, b, Quantile(0.9), intercept=True)
+    # The 0.1 quantile of −b is minus the 0.9 quantile of b.
+    residuals = Y - np.asarray(fits.predict(A))
+    for r in (residuals[1, :, 0], -residuals[0, :, 1]):
+        np.testing.assert_allclose(check_cost(r, 0.9), exact.objective, rtol=1e-8)
+    errors = sj.stream.summarize(fits, blocks).stderr
+    np.testing.assert_allclose(errors[1, :2, 0], sj.summarize(exact, A, b).stderr[:2], rtol=1e-2)
+
+
+def test_each_target_may_have_its_own_scale_and_start(drifting, split):
+    A, b = drifting
+    fit = regress(split(A, np.column_stack([b, 9 * b])), scale=[1, 9], init=np.zeros((4, 2)))
+    np.testing.assert_allclose(fit.scale, [1, 9])
+    np.testing.assert_allclose(9 * fit.coef[:, 0], fit.coef[:, 1], rtol=1e-5)

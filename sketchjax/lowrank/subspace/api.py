@@ -128,8 +128,13 @@ def robust_subspace(
                 raise ValueError("init is a start for refinement, so it needs refine=True")
             start = init.basis, init.center
         result = _robust_subspace(key, matrix, options, start, rank, center, refine)
-        explain = functools.partial(preparation.explain, result.status_code, matrix)
-        report(result.status_code, "robust_subspace", throw=throw, explain=explain)
+        code = result.status_code
+        report(
+            code,
+            "robust_subspace",
+            throw=throw,
+            explain=lambda _: preparation.explain(code, matrix),
+        )
         return to_caller(dataclasses.replace(result, names=column_names(A)))
 
 

@@ -57,7 +57,9 @@ def weak_coreset(
             rank,
             size,
         )
-        report(code, "weak_coreset", throw=throw, explain=lambda: preparation.explain(code, matrix))
+        report(
+            code, "weak_coreset", throw=throw, explain=lambda _: preparation.explain(code, matrix)
+        )
         return to_caller(span)
 
 

@@ -21,7 +21,7 @@ from sketchjax.sketches.sampling.row_sample import draw
 from sketchjax.status import Status, status_of
 
 # Whether a column varies is judged from about so many strips of rows.
-_JUDGED_STRIPS = 2
+_JUDGED_STRIPS = 8
 # The medoid is that of so many rows, most of which are sure to be inliers.
 _MEDOID_ROWS = 48
 

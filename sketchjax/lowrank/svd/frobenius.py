@@ -12,7 +12,7 @@ from sketchjax.core.products import dot, gram_of, transposed_dot
 from sketchjax.core.tracing import when
 from sketchjax.linalg.cholesky import by_elimination
 from sketchjax.linalg.orthonormal import graded_svd, orthonormal, orthonormal_by_gram
-from sketchjax.linalg.rank import is_resolved, unit_near
+from sketchjax.linalg.rank import unit_near
 from sketchjax.lowrank.svd import lanczos
 from sketchjax.lowrank.triplets import Triplets, small_svd, with_derivatives
 from sketchjax.operators.base import LinearOperator
@@ -25,6 +25,8 @@ _COLLISION_RISK = 1e-4
 _STEPS_ON_SKETCH = 4
 # U may be this many roundings from orthonormal before it is worth another pass over it.
 _MAGNIFICATION = 32
+# Inverting a rounding error of the core does little harm, and dropping a true value loses it.
+_CORE_ROUNDINGS = 4
 
 
 class Outcome(NamedTuple):
@@ -108,7 +110,7 @@ def one_pass(key: jax.Array, view: LinearOperator, rank: int, sketch: Sketch | N
         Y = dot(view.T.sketched(right).T, core.V)
     finite &= jnp.isfinite(Y.sum())
     U, s, rotation = _moving_svd(jnp.where(finite, Y, 0), rank)
-    live = is_resolved(core.s)
+    live = core.s > _CORE_ROUNDINGS * jnp.finfo(view.dtype).eps * core.s[0]
     inverse = jnp.where(live, 1 / jnp.where(live, core.s, 1), 0)
     rows = transposed_dot(dot(core.U * inverse, rotation * s), sketched)
     last = small_svd(rows)

@@ -8,34 +8,38 @@ import jax.numpy as jnp
 import numpy as np
 
 from sketchjax.arguments.data import (
+    check_column_names,
     check_entry_order,
     check_row_order,
     compute_dtype,
-    missing_objects,
     numeric,
 )
+from sketchjax.arguments.labels import as_labels, numbered
 from sketchjax.arguments.options import as_flag
 from sketchjax.arguments.padding import padded, padded_length
 from sketchjax.core.boundary import public
-from sketchjax.core.internals import is_traced
+from sketchjax.core.internals import is_eager, is_traced
 from sketchjax.core.sharding import with_automatic_axes
+from sketchjax.core.stacking import over_axes, stacked, stacked_unless_equal
 from sketchjax.core.tracing import warn
 from sketchjax.core.transfer import for_jit, host_precision
-from sketchjax.operators.dense import Dense
 from sketchjax.regression.arguments import (
     MAX_FACTOR_WIDTH,
     can_try_again,
+    coefficient_shape,
     deciding_arrays,
-    describe_bad_values,
     make_problem,
-    start_from,
+    with_dense_matrix,
 )
-from sketchjax.regression.fit import Fit, Start
+from sketchjax.regression.batch import Batch
+from sketchjax.regression.fit import Fit
+from sketchjax.regression.groups import Groups
 from sketchjax.regression.inference.covariance import Errors, standard_errors
 from sketchjax.regression.inference.summary import Summary
 from sketchjax.regression.problem import RegressionProblem
 from sketchjax.regression.rotation import can_rotate
-from sketchjax.status import report
+from sketchjax.regression.search import Effort
+from sketchjax.regression.starts.given import as_start
 
 _FEWEST_CLUSTERS = 256
 
@@ -47,6 +51,7 @@ def summarize(
     b: Any,
     *,
     weights: Any = None,
+    groups: Any = None,
     kind: str = "sandwich",
     clusters: Any = None,
     throw: bool = True,
@@ -57,47 +62,65 @@ def summarize(
     with the Hall-Sheather bandwidth. A coefficient that the data does not identify has a NaN error.
 
     Args:
-        fit: The result of `regress`.
-        A, b, weights: As they were passed to `regress`.
+        fit: The result of `regress`, for one problem or for a batch.
+        A, b, weights, groups: As they were passed to `regress`.
         kind: "sandwich" (HC1) allows the noise to differ from row to row. "iid" is Huber's H1,
             the default of statsmodels' RLM.
         clusters: One label for each row. The sandwich then allows any dependence within a cluster.
+            A batch may share them, or have them in the shape of A's rows.
         throw: Whether bad values raise outside transformations. Otherwise the errors are NaN.
     """
     check_request(fit, kind, clusters is not None)
-    fit.check_columns(A)
+    check_column_names(A, fit.names)
     if fit.has_weights and weights is None:
         raise ValueError("the fit was made with weights; pass the same weights to summarize")
     throw = as_flag(throw, "throw")
-    check_row_order({"A": A, "b": b, "weights": weights, "clusters": clusters})
+    check_row_order({"A": A, "b": b, "weights": weights, "groups": groups, "clusters": clusters})
     check_entry_order({"b": b, "weights": weights})
     A, b = numeric(A, "A"), numeric(b, "b")
     deciding = deciding_arrays(A, b)
     with host_precision(*deciding) as to_caller:
         dtype = compute_dtype(*deciding)
-        problem = make_problem(
-            A, b, fit.loss, weights, fit.has_intercept, fit.ridge, None, dtype, pad=True
-        )
-        if fit.coef.shape != (shape := (problem.matrix.shape[1], *problem.b.shape[1:])):
+        fits, numbers = fit.batch_shape, None
+        if groups is not None:
+            numbers = fit.group_numbers(groups, A, throw and is_eager())
+        elif fit.group_labels is not None and len(A.shape) == 2:
+            raise ValueError("the fits were made with groups; pass the same groups to summarize")
+        fit.joint_shape(A)
+        loss, ridge = (stacked_unless_equal(part, len(fits)) for part in (fit.loss, fit.ridge))
+        problem, shape = make_problem(
+            A, b, loss, weights, fit.has_intercept, ridge, None, dtype,
+            pad=True, groups=None if groups is None else fits[-1],
+        )  # fmt: skip
+        own = coefficient_shape(A, b)
+        if fit.coef.shape != (wanted := np.broadcast_shapes(shape, fits) + own):
             raise ValueError(
-                f"A and b call for coefficients of shape {shape}, not {fit.coef.shape}"
+                f"A and b call for coefficients of shape {wanted}, not {fit.coef.shape}"
             )
-        labels, count = (
-            (None, 0) if clusters is None else _numbered(clusters, A.shape[0], len(problem.b))
+        batch = Batch(
+            fits, None if groups is None else Groups.of(numbers, fits[-1]), fit.group_labels
         )
-        fitted = start_from(fit, dtype)
+        labels, count = (None, 0) if clusters is None else _numbered(clusters, A, problem)
+        rank = stacked(for_jit(fit.rank, np.dtype(np.int32)), len(fits))
+        fitted = as_start(fit, own, fits, dtype), rank
+        zeros = np.zeros(own[1:], np.int32)
+        results = batch.blank((Errors.unknown(own, dtype), zeros, zeros))
         # As in `regress`, an eager call compiles the rotation only if it turns out to be needed.
-        later, rotate = can_try_again(problem), can_rotate(problem)
-        now = rotate and not later and problem.design.is_small
-        rank = for_jit(fit.rank, np.dtype(np.int32))
-        errors, status, found = _errors(problem, fitted, rank if now else None, labels, count, kind)
-        if rotate and later and (np.asarray(found) < np.asarray(rank)).any():
-            problem = problem.replace(matrix=Dense(problem.matrix.todense()))
-            errors, status, _ = _errors(problem, fitted, rank, labels, count, kind)
+        later = can_try_again(problem) and bool(fits or can_rotate(problem))
+        effort = Effort.UNROTATED if can_try_again(problem) else Effort.TRACED
+        program = functools.partial(_errors, effort, count, kind)
+        results = batch.map(program, problem, fitted, results, by_row=labels)
+        if later and (short := np.asarray(results[2]) < np.asarray(fit.rank)).any():
+            program, dense = (
+                functools.partial(_errors, Effort.ROTATED, count, kind),
+                with_dense_matrix(problem),
+            )
+            results = batch.only(short).map(program, dense, fitted, results, by_row=labels)
+        errors, status, _ = results
         if not is_traced((status, fit.scale)):
             # A problem that the fit has flagged already keeps its NaN results.
             status = np.asarray(status) * np.isfinite(np.asarray(fit.scale))
-        report(status, "summarize", throw=throw, explain=lambda: describe_bad_values(problem))
+        batch.report(status, problem, "summarize", throw)
         fields: tuple[Any, ...] = (fit, *to_caller(errors), "cluster-robust" if count else kind)
         return Summary(*fields)
 
@@ -110,51 +133,56 @@ def check_request(fit: Fit, kind: str, clustered: bool) -> None:
         raise ValueError(f'kind must be "iid" or "sandwich", got {kind!r}')
     if clustered and kind == "iid":
         raise ValueError('clusters need kind="sandwich": iid errors assume independent rows')
-    if len(fit.coef) > MAX_FACTOR_WIDTH:
-        raise ValueError(f"summarize takes at most {MAX_FACTOR_WIDTH} columns, got {len(fit.coef)}")
+    if (width := fit.coef.shape[len(fit.batch_shape)]) > MAX_FACTOR_WIDTH:
+        raise ValueError(f"summarize takes at most {MAX_FACTOR_WIDTH} columns, got {width}")
     if not fit.refined:
         warn("these errors leave out the sketch's own; fit with refine=True for inference")
 
 
-def cluster_labels(clusters: Any, rows: int, name: str = "clusters") -> Any:
-    """One label for each row, checked."""
-    labels = clusters if is_traced(clusters) else np.asarray(clusters)
-    if labels.shape != (rows,):
-        raise ValueError(f"{name} must have shape ({rows},) to match A, got {labels.shape}")
-    if is_traced(labels):
-        return labels
-    if hasattr(clusters, "isna"):
-        missing = clusters.isna().any()
+def _numbered(clusters: Any, A: Any, problem: RegressionProblem) -> tuple[Any, int]:
+    """Each row's cluster as a number, padded like the rows, and a bound on the numbers."""
+    rows = A.shape[-2]
+    if len(A.shape) > 2 and np.shape(clusters) == A.shape[:-1]:
+        flat = clusters.ravel() if is_traced(clusters) else np.ravel(clusters)
+        labels = as_labels(flat, len(flat), "clusters")
     else:
-        masked = isinstance(clusters, np.ma.MaskedArray) and np.ma.is_masked(clusters)
-        absent = labels.dtype == object and missing_objects(labels).any()
-        missing = masked or absent or (labels != labels).any()
-    if missing:
-        raise ValueError(f"{name} has missing labels")
-    return labels
+        labels = as_labels(clusters, rows, "clusters")
+    if is_traced(labels):
+        # Any bound over the number of rows has each problem number its own.
+        numbers, bound = labels, rows + 1
+    else:
+        distinct, numbers = numbered(labels, "clusters")
+        if len(distinct) < 2:
+            raise ValueError("clusters must have at least two distinct labels")
+        # Empty clusters count for nothing, so many counts can share a program.
+        bound = padded_length(len(distinct), 0, _FEWEST_CLUSTERS)
+        numbers = padded(
+            numbers, numbers.shape if problem.has_own_rows else problem.b.shape[:1], np.int32
+        )
+    if len(labels) == rows:
+        return numbers, bound
+    return stacked(numbers.reshape(A.shape[:-1]), len(A.shape) - 2), bound
 
 
-def _numbered(clusters: Any, rows: int, length: int) -> tuple[Any, int]:
-    """Each row's cluster as a number, padded to `length`, and a bound on those numbers."""
-    clusters = cluster_labels(clusters, rows)
-    if is_traced(clusters):
-        return jnp.unique(clusters, return_inverse=True, size=rows)[1], rows
-    labels, numbers = np.unique(clusters, return_inverse=True)
-    if len(labels) < 2:
-        raise ValueError("clusters must have at least two distinct labels")
-    # Empty clusters count for nothing, so many counts can share a program.
-    bound = padded_length(len(labels), 0, _FEWEST_CLUSTERS)
-    return padded(numbers, (length,), np.int32), bound
-
-
-@functools.partial(jax.jit, static_argnums=(4, 5))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _errors(
-    problem: RegressionProblem, fitted: Start, rank: Any, labels: Any, count: int, kind: str
+    effort: Effort,
+    count: int,
+    kind: str,
+    shape: tuple[int, ...],
+    problem: RegressionProblem,
+    fitted: Any,
+    labels: Any,
 ) -> tuple[Errors, Any, Any]:
     def every_target(problem: RegressionProblem, fits: Any, labels: Any) -> tuple[Errors, Any, Any]:
+        rotates, bound = effort.rotates(problem), min(count, len(problem.b))
+        if count > bound:
+            labels = jnp.unique(labels, return_inverse=True, size=bound)[1]
+
         def one_target(single: RegressionProblem, fit: Any) -> tuple[Errors, Any, Any]:
-            return standard_errors(single, fit[0], kind, labels, count, fit[1])
+            return standard_errors(single, fit[0], kind, labels, bound, fit[1] if rotates else None)
 
         return problem.for_each_target(one_target, fits)
 
-    return with_automatic_axes(every_target, problem, (fitted, rank), labels)
+    each = functools.partial(over_axes, every_target, shape)
+    return with_automatic_axes(each, problem, fitted, labels)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.scipy.special import ndtr, ndtri
 from jax.scipy.stats import norm
@@ -38,6 +39,12 @@ class Errors(NamedTuple):
     covariance: jax.Array
     intercept_covariance: jax.Array
     dof: jax.Array
+
+    @classmethod
+    def unknown(cls, shape: tuple[int, ...], dtype: Any) -> "Errors":
+        """On the host, for coefficients of this `shape`."""
+        shapes = shape, shape[1:], shape[:1] + shape, shape, shape[1:]
+        return cls._make(np.full(own, np.nan, dtype) for own in shapes)
 
 
 class Setting(NamedTuple):

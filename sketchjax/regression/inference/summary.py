@@ -1,6 +1,10 @@
 """Standard errors, intervals and their printed table."""
 
+import dataclasses
 import functools
+import itertools
+import math
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +17,7 @@ from sketchjax.core.boundary import public
 from sketchjax.core.internals import is_traced
 from sketchjax.core.tracing import pytree, static
 from sketchjax.core.transfer import host_precision
-from sketchjax.regression.fit import Fit
+from sketchjax.regression.fit import Fit, Indexable
 
 _PRINTED_TARGETS = 3
 # From here on the expansion of Student's quantile in 1/dof is exact to rounding in float32.
@@ -21,8 +25,10 @@ _LARGE_DOF = 200
 
 
 @pytree
-class Summary:
+class Summary(Indexable):
     """The uncertainty of a `Fit`. With t targets, every result gains a last axis of length t.
+
+    For a batch of fits every result has its leading axes, and `summaries[i]` indexes those.
 
     Attributes:
         stderr: The (d,) standard errors of `coef`, and NaN where one is not identified.
@@ -40,6 +46,17 @@ class Summary:
     dof: jax.Array
     kind: str = static()
 
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        """The leading axes of a batch, or () for one fit."""
+        return self.fit.batch_shape
+
+    def _place_of(self, label: str) -> int:
+        return self.fit._place_of(label)
+
+    def _with_labels_at(self, places: Any) -> Self:
+        return dataclasses.replace(self, fit=self.fit._with_labels_at(places))
+
     @public
     def conf_int(self, level: float = 0.95) -> jax.Array:
         """The (d, 2) lower and upper confidence limits of `coef`."""
@@ -53,15 +70,16 @@ class Summary:
     def _interval(self, value: jax.Array, stderr: jax.Array, level: float) -> jax.Array:
         if not is_traced(level) and not 0 < level < 1:
             raise ValueError(f"level must lie strictly between 0 and 1, got {level}")
-        self.fit.check_columns(None)
         with host_precision(stderr) as to_caller:
             return to_caller(_limits(value, stderr, level, self.dof, -1 - self.fit.target_axes))
 
     @public
     def __repr__(self) -> str:
         fit = self.fit
-        if is_traced(self) or np.ndim(fit.coef) != 1 + fit.target_axes:
+        if is_traced(self) or not hasattr(fit.coef, "shape"):
             return f"Summary({self.kind} errors, stderr={self.stderr})"
+        if self.batch_shape:
+            return self._first_tables()
         names = list(fit.names or (f"x{j}" for j in range(len(fit.coef))))
         parts = [(fit.coef, fit.intercept), (self.stderr, self.intercept_stderr)]
         parts += zip(
@@ -84,6 +102,14 @@ class Summary:
             lines.append(f"and {columns.shape[2] - _PRINTED_TARGETS} more targets")
         return "\n".join(lines)
 
+    def _first_tables(self) -> str:
+        labels, parts = self.fit.group_labels, []
+        for index in itertools.islice(np.ndindex(self.batch_shape), _PRINTED_TARGETS):
+            label = "" if labels is None else f" {labels[index[-1]]}"
+            parts.append(f"{list(index)}{label}: {self[index]!r}")
+        more = math.prod(self.batch_shape) - len(parts)
+        return "\n".join(parts + [f"and {more} more fits"] * (more > 0))
+
 
 def _table(names: list[str], columns: np.ndarray, dof: float) -> list[str]:
     coef, stderr, lower, upper = columns
@@ -103,7 +129,8 @@ def _table(names: list[str], columns: np.ndarray, dof: float) -> list[str]:
 def _limits(
     value: jax.Array, stderr: jax.Array, level: float, dof: jax.Array, axis: int
 ) -> jax.Array:
-    margin = _student_quantile(level, dof) * stderr
+    quantile = _student_quantile(level, dof)
+    margin = stderr * (jnp.expand_dims(quantile, axis) if stderr.ndim > dof.ndim else quantile)
     return jnp.stack([value - margin, value + margin], axis)
 
 

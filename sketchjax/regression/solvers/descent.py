@@ -33,9 +33,9 @@ _FEW_STALLS, _MANY_STALLS = 3, 20
 # The estimate of the attainable error can be too small by this factor.
 _NEAR_ATTAINABLE = 300
 # The last step is trusted to shrink the gradient to this share, unless the cost is quadratic.
-_LAST_STEP_RATE = 0.02
+LAST_STEP_RATE = 0.02
 # A last step this many times as long as its gradient follows a flat direction, and is left out.
-_LONGEST_LAST_STEP = 100
+LONGEST_LAST_STEP = 100
 # The fit moves far less than the scale does, so the scale's tolerance is this much looser.
 _SCALE_SLACK = 30
 
@@ -209,7 +209,7 @@ def _termination(
     attainable = noise + (level / (16 * scale * psi_size) if problem.quadratic else 0)
     goal = jnp.maximum(limits.tol, attainable)
     # One more step comes without a pass, and gains about `rate`. One that ends on a kink may not.
-    best_rate = 1 if traits_of(problem.loss).kinked else _LAST_STEP_RATE
+    best_rate = 1 if traits_of(problem.loss).kinked else LAST_STEP_RATE
     best_rate = 1 / LAST_STEP_GAIN if problem.quadratic else best_rate
     stationary = error * jnp.clip(rate, best_rate, 1) <= goal
     stationary |= (stalls >= _FEW_STALLS) & (error <= _NEAR_ATTAINABLE * attainable)
@@ -259,7 +259,7 @@ def _with_last_step(
     gradient = problem.downhill_from(point.score, point.x, point.scale)
     whitened = dot(gradient, basis)
     safe = progress.converged & (not traits_of(problem.loss).kinked)
-    safe &= dot(step, step) <= _LONGEST_LAST_STEP**2 * dot(whitened, whitened)
+    safe &= dot(step, step) <= LONGEST_LAST_STEP**2 * dot(whitened, whitened)
     step = jnp.where(safe, point.scale * dot(basis, step), 0)
     x = jnp.where(jnp.isnan(progress.error), jnp.nan, point.x + step)
     imbalance = imbalance_of(problem, gradient, point.x, point.residual, point.scale, limits.tol)

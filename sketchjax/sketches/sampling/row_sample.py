@@ -21,6 +21,8 @@ from sketchjax.sketches.base import Sketch
 T = TypeVar("T")
 
 _MAX_ROWS = 2**31 - 1
+# Not an attribute, which `functools.wraps` would copy to a sampler that does something else.
+_CHANCES: dict[Any, str] = {}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -89,10 +91,15 @@ def draws_by(chances: Literal["row", "sensitivity"]) -> Callable[[T], T]:
     """State what a sampler's chances follow, so that a fit can allow for its own weights."""
 
     def mark(sampler: T) -> T:
-        vars(sampler)["draws_by"] = chances
+        _CHANCES[sampler] = chances
         return sampler
 
     return mark
+
+
+def chances_of(family: Any) -> str | None:
+    """What `draws_by` has stated, if anything."""
+    return next((chances for sampler, chances in _CHANCES.items() if sampler is family), None)
 
 
 @draws_by("row")
