@@ -120,7 +120,7 @@ def patches():
 
 
 def tukey():
-    """A fifth of the rows are outliers in A and b. The error is the share of fits that follow them."""
+    """A fifth of the rows are outliers in A and b. The error is the share of fits misled."""
     A, b = map(np.array, regression_on_device((1000, 256, 8)))
     clean = sj.regress(KEY, A, b).coef
     A[:, :50] = 0.3 * A[:, :50] + 5

@@ -12,8 +12,8 @@ from sketchjax.core.products import dot
 from sketchjax.core.tracing import pytree, static
 from sketchjax.core.tuning import avoids_lapack
 
-# Up to this width, a batch of eliminations is faster than a call of LAPACK for each matrix.
-_ELIMINATED_WIDTH = 16
+#: Up to this width, a batch of eliminations is faster than a call of LAPACK for each matrix.
+ELIMINATED_WIDTH = 16
 _PROBES = 2
 
 
@@ -31,7 +31,7 @@ class Cholesky:
         That growth is NaN, negative or huge unless the matrix is positive definite.
         """
         width, diagonal = len(gram), jnp.diagonal(gram).T
-        if width <= _ELIMINATED_WIDTH or gram.ndim == 3:
+        if width <= ELIMINATED_WIDTH or gram.ndim == 3:
             inverse = solve_small(gram, jnp.broadcast_to(identity_like(gram), gram.shape))
             inflation = jnp.diagonal(inverse).T * diagonal
             growth = jnp.where(inflation > 0, inflation, jnp.inf).max(0)

@@ -22,6 +22,7 @@ from sketchjax.regression.search import (
     quick_search,
     search,
 )
+from sketchjax.regression.starts.s_search import search_columns
 from sketchjax.status import Status
 
 
@@ -42,7 +43,9 @@ def _solve(
     else:
         first = None if options.solved is None else _skip
         first = _attempt if has_quick_search(problem, options) else first
-        found = in_groups(search, problem.shape, problem.b.dtype, first)(key, *fixed)
+        count, width = problem.shape
+        shape = count, width if problem.loss.convex else width + search_columns(count)
+        found = in_groups(search, shape, problem.b.dtype, first)(key, *fixed)
     rotation, found = found.rotation, found._replace(rotation=None)
 
     def estimate_in(problem: RegressionProblem) -> Estimate:

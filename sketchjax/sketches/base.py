@@ -13,11 +13,11 @@ import numpy as np
 from sketchjax.arguments.data import as_key, as_size, compute_dtype, numeric
 from sketchjax.core.boundary import public
 from sketchjax.core.indexing import position_dtype
-from sketchjax.core.internals import is_traced
+from sketchjax.core.internals import is_traced, multilinear, standard_promotion
 from sketchjax.core.loops import fold
 from sketchjax.core.tracing import pytree, register_attributes, reset_overridden
 from sketchjax.core.transfer import on_device
-from sketchjax.core.tuning import block_length
+from sketchjax.core.tuning import block_length, is_sharded
 from sketchjax.operators.adopted import from_host
 from sketchjax.operators.base import LinearOperator
 from sketchjax.operators.conversion import as_sparse, is_sparse
@@ -29,7 +29,14 @@ _ROWS_PER_OUTPUT = 8
 # How many columns of a sparse block the default `apply_sparse` makes dense at once.
 _DENSE_COLUMNS = 8
 # What a subclass loses when it overrides `apply_dense`, unless it states them again.
-_OF_THE_PRODUCT = ("apply_sparse", "apply_transposed", "apply_computed", "scatters", "_todense")
+_OF_THE_PRODUCT = (
+    "apply_sparse",
+    "apply_transposed",
+    "apply_computed",
+    "scatters",
+    "_apply_vector",
+    "_todense",
+)
 
 
 class Sketch:
@@ -185,6 +192,9 @@ class Sketch:
 
         return fold(add, jnp.zeros((m, d), matrix.dtype), count, length)
 
+    def _apply_vector(self, vector: jax.Array, start: jax.Array | None) -> jax.Array:
+        return Dense(vector[:, None]).sketched(self, start)[:, 0]
+
     def _todense(self, dtype: np.dtype) -> jax.Array:
         return _backward(self, Dense(jnp.eye(self.shape[0], dtype=dtype))).T
 
@@ -233,7 +243,7 @@ def _forward(
     if 0 in shape:
         return jnp.zeros((*shape[:-1], m) if flip else (m, *shape[1:]), matrix.dtype)
     if len(shape) == 1:
-        return Dense(matrix.todense()[:, None]).sketched(sketch, start)[:, 0]
+        return sketch._apply_vector(matrix.todense(), start)
     return matrix.sketched_columns(sketch).T if flip else matrix.sketched(sketch, start)
 
 
@@ -279,6 +289,31 @@ class Oblivious(Sketch):
         dtype = position_dtype(self.n)
         local = jax.lax.iota(dtype, rows) if isinstance(rows, int) else rows.astype(dtype)
         return sum((start.astype(dtype) for start in starts if start is not None), local)
+
+    def _apply_vector(self, vector: jax.Array, start: jax.Array | None) -> jax.Array:
+        if start is not None or is_sharded(vector):
+            return super()._apply_vector(vector, start)
+        return multilinear((_times_vector, _transposed_times_vector), self, vector)
+
+
+@jax.custom_batching.custom_vmap
+def _times_vector(sketch: Sketch, vector: jax.Array) -> jax.Array:
+    """Under `vmap`, vectors that share the sketch are the rows of one matrix."""
+    return Sketch._apply_vector(sketch, vector, None)
+
+
+@_times_vector.def_vmap
+@standard_promotion()
+def _times_vectors(count: int, batched: Any, sketch: Sketch, vectors: jax.Array) -> Any:
+    if not any(jax.tree.leaves(batched[0])):
+        return Dense(vectors).sketched_columns(sketch).T, True
+    axes = jax.tree.map(lambda own: 0 if own else None, tuple(batched))
+    return jax.vmap(_times_vector.fun, axes)(sketch, vectors), True
+
+
+def _transposed_times_vector(sketch: Sketch, y: jax.Array) -> jax.Array:
+    like = jnp.zeros_like(y, shape=sketch.shape[1:])
+    return jax.vjp(lambda vector: Sketch._apply_vector(sketch, vector, None), like)[1](y)[0]
 
 
 @pytree

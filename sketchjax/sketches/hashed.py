@@ -81,7 +81,8 @@ class Hashed(Oblivious):
             slots = self._table_slots(shape[0], self._positions(count, start))
             maps = (
                 functools.partial(_sum_by_slot, shape[0]),
-                lambda slots, table: pick(table, slots),
+                # Fused into the gather, the slots would be hashed again for each column.
+                lambda slots, table: pick(table, lax.optimization_barrier(slots)),
             )
             return self._read_table(multilinear(maps, slots, block))
         # Rows that are read several times are worth a copy in cache.

@@ -42,3 +42,17 @@ def test_the_gradient_of_an_integer_leaf_counts_as_zeros(key):
     restored = sj.tree_unsketch(key, sketched, gradients)
     assert restored["count"].dtype == jax.dtypes.float0 and restored["count"].shape == (3,)
     assert_allclose(restored["w"], sj.tree_unsketch(key, sketched, parameters)["w"])
+
+
+def test_many_leaves_make_few_kernels_and_a_batch_matches_one_matrix(key):
+    V = np.random.default_rng(0).normal(size=(3, 300_000))
+    cuts = np.cumsum([*range(100), 0, 280_000])
+
+    def sketch(v):
+        return sj.tree_sketch(key, jax.numpy.split(v, cuts), 50)
+
+    S = sj.CountSketch(key, 50, V.shape[1])
+    np.testing.assert_allclose(jax.jit(jax.vmap(sketch))(V), V @ S.T, atol=1e-9)
+    assert jax.jit(sketch).lower(V[0]).as_text().count('"stablehlo.scatter"') <= 6
+    back = sj.tree_unsketch(key, V[0, :50], np.split(V[0], cuts))
+    np.testing.assert_allclose(np.concatenate(back), S.T @ V[0, :50])

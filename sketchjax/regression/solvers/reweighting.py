@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from sketchjax.core.products import dot
+from sketchjax.linalg.cholesky import ELIMINATED_WIDTH, solve_small
 from sketchjax.linalg.rank import positive_or
 from sketchjax.linalg.scale import ScaleRule
 from sketchjax.linalg.whitening import inverse_root
@@ -28,7 +29,10 @@ class Guess(NamedTuple):
 def damped_solve(hessian: jax.Array, downhill: jax.Array, typical: jax.Array) -> jax.Array:
     """A Newton step that stays put in directions of far less than the `typical` curvature."""
     slack = jnp.finfo(hessian.dtype).eps ** 0.6 * positive_or(typical, 1)
-    root = inverse_root(hessian + slack * jnp.eye(len(hessian), dtype=hessian.dtype))
+    hessian += slack * jnp.eye(len(hessian), dtype=hessian.dtype)
+    if len(hessian) <= ELIMINATED_WIDTH:
+        return solve_small(hessian, downhill[:, None])[:, 0]
+    root = inverse_root(hessian)
     return dot(root, dot(downhill, root))
 
 
