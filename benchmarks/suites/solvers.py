@@ -1,9 +1,6 @@
 """Least squares, quantile regression and MM-estimates, in float64."""
 
 import shutil
-import subprocess
-import tempfile
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +8,14 @@ import numpy as np
 import scipy.linalg
 
 import sketchjax as sj
-from benchmarks.harness import Comparison, TimedElsewhere
+from benchmarks import peers
+from benchmarks.harness import Comparison
 from benchmarks.problems import check_cost, excess, regression
 from sketchjax.losses import L2, Huber, Quantile, Tukey
 
 KEY = jax.random.key(0)
 LMROB = """
-x <- matrix(readBin("{path}", "double", {size}), nrow = {rows}, byrow = TRUE)
-y <- x[, 1]; x <- x[, -1]; library(robustbase); set.seed(1)
+y <- data[, 1]; x <- data[, -1]; library(robustbase); set.seed(1)
 seconds <- system.time(fit <- lmrob(y ~ x, cov = "none"))[["elapsed"]]
 cat(format(c(seconds, coef(fit)[-1]), digits = 17))
 """
@@ -68,25 +65,15 @@ def quantile():
         )
 
 
-def _lmrob(A, b):
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "data")
-        np.column_stack([b, A]).tofile(path)
-        script = LMROB.format(path=path, size=A.size + b.size, rows=len(b))
-        output = subprocess.check_output(["Rscript", "-e", script], text=True)
-    seconds, *coef = map(float, output.split())
-    return TimedElsewhere(np.array(coef), seconds)
-
-
 def tukey():
     """The error is the largest difference from lmrob's slopes. It needs R with robustbase."""
     if shutil.which("Rscript"):
         A, b = regression(200_000, 20)
-        data, reference = (jnp.asarray(A), jnp.asarray(b)), _lmrob(A, b)
+        data, reference = (jnp.asarray(A), jnp.asarray(b)), peers.in_r(LMROB, A, b)
         yield Comparison(
             "Tukey MM 200,000×20",
             lambda: sj.regress(KEY, *data, Tukey(4.685061), intercept=True).coef,
-            {"R lmrob": lambda: _lmrob(A, b)},
+            {"R lmrob": lambda: peers.in_r(LMROB, A, b)},
             lambda x: np.abs(x - reference.answer).max(),
             1e-5,
             {"R lmrob": 10},

@@ -13,7 +13,6 @@ import sketchjax as sj
 from benchmarks.harness import Comparison
 from benchmarks.problems import regression_on_device
 
-KEY = jax.random.key(0)
 TOLERANCE = 1e-4
 dot = functools.partial(jnp.matmul, precision="highest")
 
@@ -38,7 +37,7 @@ def solved_head(X, Y, ridge):
 
 
 def fitted_head(X, Y, ridge):
-    return sj.lstsq(KEY, X, Y, ridge=ridge).coef
+    return sj.lstsq(jax.random.key(0), X, Y, ridge=ridge).coef
 
 
 def training_step(head):
@@ -71,14 +70,14 @@ def targets():
     A, b = (jnp.asarray(rng.standard_normal((100, d)), np.float32) for d in (6, 10**5))
     yield against(
         "lstsq, one 100×6 design, 10⁵ targets",
-        lambda A, b: sj.lstsq(KEY, A, b).coef,
+        lambda A, b: sj.lstsq(jax.random.key(0), A, b).coef,
         "jnp.linalg.lstsq",
         lambda A, b: jnp.linalg.lstsq(A, b)[0],
         *(A, b),
     )
     yield against(
         "the same with a tenth of the targets missing",
-        lambda A, b, weights: sj.lstsq(KEY, A, b, weights=weights).coef,
+        lambda A, b, weights: sj.lstsq(jax.random.key(0), A, b, weights=weights).coef,
         "vmapped normal equations",
         jax.vmap(normal_equations, (None, 1, 1), 1),
         *(A, b, jnp.asarray(rng.random(b.shape) < 0.9, np.float32)),
@@ -89,7 +88,7 @@ def stacks():
     for shape in [(10_000, 256, 8), (500, 8192, 16)]:
         yield against(
             "{:,} least-squares fits of {}×{}".format(*shape),
-            lambda A, b: sj.lstsq(KEY, A, b).coef,
+            lambda A, b: sj.lstsq(jax.random.key(0), A, b).coef,
             "vmapped normal equations",
             jax.vmap(normal_equations),
             *regression_on_device(shape),

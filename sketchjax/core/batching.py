@@ -34,14 +34,21 @@ def _group(count: int, shape: tuple[int, int], dtype: Any, shared: bool, times: 
 
 
 def over_targets(
-    solve: Callable[[Any], Any], columns: Any, shape: tuple[int, int], *, grouped: bool = False
+    solve: Callable[[Any], Any],
+    columns: Any,
+    shape: tuple[int, int],
+    *,
+    grouped: bool = False,
+    parts: int = 1,
 ) -> Any:
     """`solve` for each entry along the last axis of `columns`, for one shared n×k matrix.
 
-    If it is `grouped` itself, the parts here only bound the memory of its results.
+    If it is `grouped` itself, the blocks here only bound the memory of its results. There are at
+    least so many `parts`.
     """
     first = jax.tree.leaves(columns)[0]
     length = _group(first.shape[-1], shape, first.dtype, True, _GROUPS_AT_ONCE if grouped else 1)
+    length = min(length, -(-first.shape[-1] // parts))
     return sweep(lambda part, *_: (jax.vmap(solve, -1, -1)(part), None), columns, length, -1)[0]
 
 

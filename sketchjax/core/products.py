@@ -13,7 +13,7 @@ from sketchjax.core.indexing import rows_at
 from sketchjax.core.internals import multilinear
 from sketchjax.core.loops import fold, sweep
 from sketchjax.core.sharding import row_parts
-from sketchjax.core.tuning import block_length, fuses_reductions, is_sharded
+from sketchjax.core.tuning import block_length, equal_runs, fuses_reductions, is_sharded
 
 _SLOW_PRODUCT_SIZE = 512
 #: Adding this many terms of one sign in turn leaves float32 at least four digits.
@@ -45,6 +45,10 @@ def thin_transposed_dot(left: jax.Array, right: jax.Array) -> jax.Array:
     """`left.T @ right`. A real transpose of the thinner side gives the faster kernel on a CPU."""
     if left.size > right.size:
         return thin_transposed_dot(right, left).T
+    runs = equal_runs(len(right), right.size)
+    if runs > 1 and left.ndim == 2 and not is_sharded(right):
+        parts = (side.reshape(runs, -1, side.shape[1]) for side in (left, right))
+        return jnp.einsum("rni,rnj->rij", *parts, precision=lax.Precision.HIGHEST).sum(0)
     return dot(lax.optimization_barrier(left.T), right)
 
 
@@ -63,6 +67,16 @@ def row_sums(values: jax.Array) -> jax.Array:
     """The sums along the last axis, as a product: XLA compiles one kernel, where `sum` takes up to
     three."""
     return dot(values, jnp.ones(values.shape[-1], values.dtype))
+
+
+def summed(terms: jax.Array) -> jax.Array:
+    """The sum of a vector of computed terms.
+
+    A CPU that fuses their formula into the sum takes up to three times as long as without.
+    """
+    if fuses_reductions() or is_sharded(terms):
+        return terms.sum()
+    return row_sums(terms) if len(terms) <= RUN_LENGTH else lax.optimization_barrier(terms).sum()
 
 
 def _at_full_precision(product: Callable[..., jax.Array], left: Any, right: Any) -> jax.Array:

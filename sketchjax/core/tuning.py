@@ -10,6 +10,9 @@ _CPU_BLOCK_BYTES = 3 << 20
 _ACCELERATOR_BLOCK_BYTES = 1 << 29
 _ACCELERATOR_TABLE_SIZE = 1 << 21
 _TRANSPOSED_BYTES = 1 << 18
+# Fewer runs than this would be split again, and more would make their sums a pass of their own.
+_FEWEST_RUNS, _MOST_RUNS, _SHORTEST_RUN = 32, 1024, 1024
+_UNCOPIED_ENTRIES = 1 << 24
 
 
 def on_cpu() -> bool:
@@ -80,6 +83,22 @@ def scatter_lanes(updates: int, slots: int) -> int:
 
 def fuses_reductions() -> bool:
     """Whether a product with a few vectors is faster written as a sum, which needs no temporary."""
+    return not on_cpu()
+
+
+def equal_runs(count: int, size: int) -> int:
+    """Into how many equal runs to split the sums down a large matrix of `count` rows, or 1.
+
+    An accelerator's compiler splits them itself, but copies the matrix to make the runs equal.
+    """
+    if on_cpu() or size < _UNCOPIED_ENTRIES:
+        return 1
+    most = min(count // _SHORTEST_RUN, _MOST_RUNS)
+    return next((runs for runs in range(most, _FEWEST_RUNS, -1) if count % runs == 0), 1)
+
+
+def launches_kernels() -> bool:
+    """Whether each kernel costs so much to start that a short loop is better written out."""
     return not on_cpu()
 
 

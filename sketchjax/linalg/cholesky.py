@@ -10,7 +10,7 @@ from jax import lax
 from sketchjax.core.internals import standard_promotion
 from sketchjax.core.products import dot
 from sketchjax.core.tracing import pytree, static
-from sketchjax.core.tuning import avoids_lapack
+from sketchjax.core.tuning import avoids_lapack, launches_kernels
 
 #: Up to this width, a batch of eliminations is faster than a call of LAPACK for each matrix.
 ELIMINATED_WIDTH = 16
@@ -130,4 +130,5 @@ def _gauss_jordan(gram: jax.Array, rhs: jax.Array, floor: jax.Array | None) -> j
         row = table[j] * (1 / pivot if floor is None else jnp.where(pivot > floor[j], 1 / pivot, 0))
         return jnp.where(identity[j][:, None] > 0, row, table - column * row)
 
-    return lax.fori_loop(0, k, eliminate, jnp.concatenate([gram, rhs], 1))[:, k:]
+    unroll = k <= ELIMINATED_WIDTH and launches_kernels()
+    return lax.fori_loop(0, k, eliminate, jnp.concatenate([gram, rhs], 1), unroll=unroll)[:, k:]

@@ -42,16 +42,19 @@ def middle_values(
     Each round counts the weight under a trial value, and a good `guess` needs about six rounds.
     Another `share` than one half gives that quantile.
     """
-    found = _search(values, weights, guess, rtol, share, False)
+    found = _search(values, weights, guess, rtol, share, None)
     return found.low, found.high
 
 
 def nearly_median(
-    values: jax.Array, weights: jax.Array | None, guess: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """The weighted median and True, or a better guess and False for the slowest of a batch."""
-    found = _search(values, weights, guess, 0.0, 0.5, True)
-    return jnp.where(found.done, (found.low + found.high) / 2, found.trial), found.done
+    values: jax.Array, weights: jax.Array | None, guess: jax.Array, wanted: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """`middle_values` and True, or twice a better guess and False for the slowest of a batch.
+
+    Where it is not `wanted`, the guess stands.
+    """
+    found = _search(values, weights, guess, 0.0, 0.5, wanted)
+    return *select(found.done & wanted, found[:2], (found.trial, found.trial)), found.done
 
 
 def _search(
@@ -60,7 +63,7 @@ def _search(
     guess: jax.Array,
     rtol: jax.Array | float,
     share: jax.Array | float,
-    hasty: bool,
+    wanted: jax.Array | None,
 ) -> _Bracket:
     """Interpolation search on the weight under a trial value, with bisection as its safeguard."""
     dtype = values.dtype
@@ -97,13 +100,15 @@ def _search(
         trial = jnp.where(trusted & (trial < high), jnp.maximum(trial, low), halved)
         done = ~((short | past) & (low < high * (1 - rtol)))
         narrowed = _Bracket(low, high, below, through, trial, bracket.rounds + 1, done)
-        return select(bracket.done, bracket, narrowed) if hasty else narrowed
+        return select(bracket.done, bracket, narrowed) if wanted is not None else narrowed
 
     def unfinished(bracket: _Bracket) -> jax.Array:
         going = ~bracket.done & (bracket.rounds < _MAX_ROUNDS)
-        return share_of_batch(going) > _SLOWEST if hasty else going
+        return going if wanted is None else share_of_batch(going) > left_over
 
-    start = _Bracket(zero, infinity, zero, total, guess.astype(dtype), zero, jnp.zeros((), bool))
+    done = jnp.zeros((), bool) if wanted is None else ~wanted
+    left_over = 0 if wanted is None else _SLOWEST * share_of_batch(wanted)
+    start = _Bracket(zero, infinity, zero, total, guess.astype(dtype), zero, done)
     return lax.while_loop(unfinished, narrow, start)
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sketchjax.core.products import dot
+from sketchjax.core.products import summed
 from sketchjax.core.tracing import pytree
 from sketchjax.linalg.quantiles import middle_values, weighted_median
 from sketchjax.linalg.rank import positive_or
@@ -139,8 +139,8 @@ class SScale(ScaleRule):
         def newton(state: Any) -> Any:
             scale, low, high, _, rounds = state
             v = residual / scale
-            excess = dot(bisquare(v), shares) - self.share
-            slope = dot(S_LOSS.psi(v) * jnp.clip(v, -2, 2), shares) * 6 / S_LOSS.c**2
+            excess = summed(shares * bisquare(v)) - self.share
+            slope = summed(shares * S_LOSS.psi(v) * jnp.clip(v, -2, 2)) * 6 / S_LOSS.c**2
             low, high = jnp.where(excess > 0, scale, low), jnp.where(excess > 0, high, scale)
             change = excess / positive_or(slope, eps)
             change = jnp.clip(change, -_LONGEST_LOG_STEP, _LONGEST_LOG_STEP)
@@ -160,14 +160,11 @@ class SScale(ScaleRule):
         return scale * (1 - self.equation(residual, weights, scale) / self.share)
 
     def equation(self, residual: jax.Array, weights: Weights, scale: jax.Array) -> jax.Array:
-        return self.share - dot(bisquare(residual / scale), _shares(residual, weights))
+        return self.share - summed(_shares(residual, weights) * bisquare(residual / scale))
 
 
-def _shares(residual: jax.Array, weights: Weights) -> jax.Array:
-    """Means are products with these, which a CPU runs several times as fast as long sums."""
-    return (
-        jnp.full_like(residual, 1 / len(residual)) if weights is None else weights / weights.sum()
-    )
+def _shares(residual: jax.Array, weights: Weights) -> jax.Array | float:
+    return 1 / len(residual) if weights is None else weights / weights.sum()
 
 
 def bisquare(v: jax.Array) -> jax.Array:

@@ -14,7 +14,13 @@ from sketchjax.core.indexing import rows_at
 from sketchjax.core.loops import Visit, sweep
 from sketchjax.core.products import dot, thin_transposed_dot, transposed_dot
 from sketchjax.core.tracing import pytree
-from sketchjax.core.tuning import block_length, has_cache_blocks, worth_transposing
+from sketchjax.core.tuning import (
+    block_length,
+    equal_runs,
+    fuses_reductions,
+    has_cache_blocks,
+    worth_transposing,
+)
 from sketchjax.operators.base import LinearOperator, SketchHooks
 from sketchjax.operators.design import Design, scale_rows, side_by_side, sum_squares
 from sketchjax.operators.rows import Rows
@@ -46,7 +52,10 @@ class DenseDesign(Design):
         return block_length(count, width, self.dtype, at_least=max(at_least, wide))
 
     def _length_for(self, operand: jax.Array) -> int:
-        return self._length(_SHORTEST_MATRIX_BLOCK if operand.ndim == 2 else 1)
+        if operand.ndim == 2:
+            return self._length(_SHORTEST_MATRIX_BLOCK)
+        # A fused product with a vector has no temporary for blocks to bound.
+        return self.shape[0] if fuses_reductions() else self._length()
 
     @property
     def cancelled(self) -> None:
@@ -104,7 +113,9 @@ class DenseDesign(Design):
         if not self.has_shift:
             return super().transposed_times(y)
         if y.ndim == 1:
-            return self._sum(Rows.combine_exactly if self.precise else Rows.combine, y)
+            combine = Rows.combine_exactly if self.precise else Rows.combine
+            visit = self._pass(lambda z, y, _: (None, combine(z, y)), y)
+            return sweep(*visit, self._length_for(y))[1]
         fixed, rows = lax.stop_gradient((self, y))
         visit = fixed._pass(lambda z, y, _: (None, thin_transposed_dot(y, z.whole())), rows)
         return known_value(
@@ -112,8 +123,11 @@ class DenseDesign(Design):
         )
 
     def gram_products(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Each block of rows serves both products while it is in the cache."""
-        if self.sharded or not has_cache_blocks():
+        """Each block of rows serves both products while it is in the cache.
+
+        On an accelerator, blocks only bound the copy that it makes unless the rows split evenly.
+        """
+        if self.sharded or (not has_cache_blocks() and equal_runs(self.shape[0], self.stored) > 1):
             return super().gram_products(x)
 
         def work(z: Rows, *_: Any) -> tuple[None, tuple[jax.Array, ...]]:
@@ -138,7 +152,7 @@ class DenseDesign(Design):
             product = z.times(x)
             return product, z.combine(respond(product, rows), self.precise)
 
-        return sweep(*self._pass(work, rows), self._length())
+        return sweep(*self._pass(work, rows), self._length_for(x))
 
     def gram(
         self, weights: jax.Array | None, basis: jax.Array | None = None, stride: Any = None
@@ -297,6 +311,19 @@ class FormedDesign(DenseDesign):
         self, weights: jax.Array | None, basis: jax.Array | None = None, stride: Any = None
     ) -> jax.Array:
         columns = self.transposed if basis is None else dot(basis.T, self.transposed)
+        import os
+
+        if fuses_reductions() and len(columns) <= 12 and os.environ.get("GRAM") != "dot":
+            weighted = columns if weights is None else columns * weights
+            if os.environ.get("GRAM") == "sum":
+                return (weighted[:, None] * columns).sum(-1)
+            pairs = np.tril_indices(len(columns))
+            terms = [weighted[i] * columns[j] for i, j in zip(*pairs, strict=True)]
+            zeros = [np.zeros((), self.dtype)] * len(terms)
+            sums = lax.reduce(terms, zeros, lambda a, b: list(map(lax.add, a, b)), (0,))
+            places = np.zeros((len(columns),) * 2, int)
+            places[pairs] = places.T[pairs] = range(len(terms))
+            return jnp.stack(sums)[places]
         return dot(columns if weights is None else columns * weights, columns.T)
 
 

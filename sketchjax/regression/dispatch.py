@@ -25,6 +25,9 @@ from sketchjax.regression.starts.given import completed
 from sketchjax.sketches import Sketch
 from sketchjax.status import Status
 
+# Every call reserves the memory of its fallback, which so takes the targets in this many parts.
+_FALLBACK_PARTS = 5
+
 #: `choose_sketch` for one problem.
 SketchChoice = Callable[[RegressionProblem], tuple[Sketch | None, int | None]]
 
@@ -122,7 +125,9 @@ def _solve_targets(
 
     def general(problem: RegressionProblem, solved: jax.Array | None) -> Estimate:
         grouped = solved is not None or has_quick_search(problem, options)
-        return problem.for_each_target(one_target, (options.start, solved), grouped=grouped)
+        parts = _FALLBACK_PARTS if solved is not None and problem.is_small else 1
+        extra = options.start, solved
+        return problem.for_each_target(one_target, extra, grouped=grouped, parts=parts)
 
     if direct:
         return fit_directly(problem, None if options.effort is Effort.QUICK else general)

@@ -190,7 +190,7 @@ class Fit(HasStatus, Indexable):
         with host_precision(A, self.coef) as to_caller:
             dtype, fitted = compute_dtype(A, self.coef), (self.coef, self.intercept)
             if groups is not None:
-                numbers = self.group_numbers(groups, A, is_eager())
+                numbers = places_among(self, groups, A, is_eager())
                 rows = on_device(dense_rows(A), dtype)
                 return to_caller(_predict_groups(rows, numbers, *fitted, len(shape) - 1))
             if len(A.shape) == 2 and not shape:
@@ -200,22 +200,8 @@ class Fit(HasStatus, Indexable):
             else:
                 matrix = stacked(Dense(on_device(dense_rows(A), dtype)), len(A.shape) - 2)
             return to_caller(
-                _predict_batch(self.joint_shape(A), matrix, stacked(fitted, len(shape)))
+                _predict_batch(joint_shape(self, A), matrix, stacked(fitted, len(shape)))
             )
-
-    def joint_shape(self, A: Any) -> Shape:
-        """The batch that these fits make with the leading axes of A."""
-        try:
-            return np.broadcast_shapes(self.batch_shape, A.shape[:-2])
-        except ValueError:
-            sizes = f"A has the leading axes {A.shape[:-2]}, but the fits have {self.batch_shape}"
-            raise ValueError(sizes) from None
-
-    def group_numbers(self, groups: Any, A: Any, strict: bool) -> Any:
-        """For each row of A, the place of its label among these fits'."""
-        if not self.batch_shape:
-            raise ValueError("groups needs a fit for each group, but this is one fit")
-        return group_numbers(groups, A, self.batch_shape[-1], self.group_labels, strict)[0]
 
     @public
     def __repr__(self) -> str:
@@ -231,6 +217,22 @@ class Fit(HasStatus, Indexable):
             ]
             title = f"{what} with {loss.tree if is_stacked(loss) else loss!r}"
         return "\n".join([f"{title}: {self.describe_status()}", *lines])
+
+
+def joint_shape(fit: Fit, A: Any) -> Shape:
+    """The batch that the fits make with the leading axes of A."""
+    try:
+        return np.broadcast_shapes(fit.batch_shape, A.shape[:-2])
+    except ValueError:
+        sizes = f"A has the leading axes {A.shape[:-2]}, but the fits have {fit.batch_shape}"
+        raise ValueError(sizes) from None
+
+
+def places_among(fit: Fit, groups: Any, A: Any, strict: bool) -> Any:
+    """For each row of A, the place of its label among the fits'."""
+    if not fit.batch_shape:
+        raise ValueError("groups needs a fit for each group, but this is one fit")
+    return group_numbers(groups, A, fit.batch_shape[-1], fit.group_labels, strict)[0]
 
 
 def _harmless(coef: jax.Array, dtype: np.dtype) -> jax.Array:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sketchjax.core.indexing import along_rows
+from sketchjax.core.indexing import along_rows, pick
 from sketchjax.core.internals import is_traced
 from sketchjax.core.stacking import Shape, Stacked, map_stacked
 from sketchjax.core.tracing import anywhere, when
@@ -28,7 +28,7 @@ _SHORTEST = 8
 _CHEAP_ROWS = 1 << 13
 # One more class must save this share of the table's rows: for a program that is quick to compile,
 # and for the general solver.
-_QUICK_SAVING, _GENERAL_SAVING = 1 / 8, 1 / 2
+_QUICK_SAVING, _GENERAL_SAVING = 1 / 4, 1 / 2
 # With traced labels the lengths start at twice the mean, and grow by at most this factor.
 _MOST_GROWTH = 8
 # The longer classes are then mostly empty. Each is cut into so many parts, which can be skipped.
@@ -171,13 +171,15 @@ def _gathered(
     members = jnp.where(members < len(table.sizes), members, members[0])
     sizes, steps = table.sizes[members][:, None], lax.iota(jnp.int32, length)
     # Spare rows repeat the last, so that they hold no NaN of another group's.
-    rows = table.order[table.starts[members][:, None] + jnp.minimum(steps, sizes - 1)]
+    rows = pick(
+        table.order, jnp.maximum(table.starts[members][:, None] + jnp.minimum(steps, sizes - 1), 0)
+    )
 
     def own(leaf: jax.Array, axes: int) -> jax.Array:
         return leaf if leaf.shape[axes - 1] == 1 else jnp.take(leaf, members, axes - 1, mode="clip")
 
     data = problem.matrix, problem.b, problem.weights, by_row
-    matrix, b, weights, by_row = jax.tree.map(lambda values: values[rows], data)
+    matrix, b, weights, by_row = jax.tree.map(lambda values: pick(values, rows), data)
     weights = jnp.ones(rows.shape, b.dtype) if weights is None else weights
     weights = jnp.where(along_rows(steps < sizes, weights), weights, 0)
     problem, rest = map_stacked(own, (problem, rest))

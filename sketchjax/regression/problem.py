@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from sketchjax.core.batching import over_targets
+from sketchjax.core.products import summed
 from sketchjax.core.stacking import is_stacked
 from sketchjax.core.tracing import filled, pytree, static
 from sketchjax.linalg.whitening import in_basis
@@ -132,9 +133,7 @@ class RegressionProblem(Problem):
 
     # Problems made from this one.
 
-    def for_each_target(
-        self, solve: Callable[[Self, Any], Any], extra: Any, *, grouped: bool = False
-    ) -> Any:
+    def for_each_target(self, solve: Callable[[Self, Any], Any], extra: Any, **blocks: Any) -> Any:
         """`solve(problem, extra)` for one column of b at a time, joined along a last axis."""
         if self.b.ndim == 1:
             return solve(self, extra)
@@ -147,7 +146,7 @@ class RegressionProblem(Problem):
         def one(column: Any) -> Any:
             return solve(self.replace(**column[0]), column[1])
 
-        return over_targets(one, (own, extra), self.shape, grouped=grouped)
+        return over_targets(one, (own, extra), self.shape, **blocks)
 
     def harmless(self, usable: jax.Array) -> Self:
         """Finite stand-ins if it failed, whose NaNs would otherwise enter shared gradients."""
@@ -179,7 +178,7 @@ class RegressionProblem(Problem):
 
     def objective(self, residual: jax.Array, coef: jax.Array, scale: jax.Array) -> jax.Array:
         """The cost that `regress` documents."""
-        cost = self.weigh(self.loss(residual if self.loss.scale_free else residual / scale)).sum()
+        cost = summed(self.weigh(self.loss(residual if self.loss.scale_free else residual / scale)))
         cost = cost if self.loss.scale_free else cost * scale * scale
         return cost if self.penalty is None else cost + self.penalty(coef)
 
@@ -199,7 +198,7 @@ class RegressionProblem(Problem):
 
     def mean(self, values: jax.Array) -> jax.Array:
         """The weighted mean of one value per row."""
-        return self.weigh(values * (1 / self.total)).sum()
+        return summed(self.weigh(values * (1 / self.total)))
 
     # What solvers ask of a standardised problem, whose matrix is Z and whose unknowns are x.
 

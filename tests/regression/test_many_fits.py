@@ -183,7 +183,7 @@ def test_traced_groups_have_gradients():
         jax.jit(lambda groups: sj.lstsq(KEY, A, B, groups=groups))(G)
 
 
-@pytest.mark.parametrize("saving", [1 / 8, 1 / 2])
+@pytest.mark.parametrize("saving", [1 / 4, 1 / 2])
 def test_padding_follows_the_rows(saving):
     sizes = np.append(np.minimum(RNG.zipf(1.7, 20_000), 50_000), 300_000)
     groups = Groups.of(np.repeat(np.arange(len(sizes)), sizes), len(sizes))

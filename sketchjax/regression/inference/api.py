@@ -32,7 +32,7 @@ from sketchjax.regression.arguments import (
     with_dense_matrix,
 )
 from sketchjax.regression.batch import Batch
-from sketchjax.regression.fit import Fit
+from sketchjax.regression.fit import Fit, joint_shape, places_among
 from sketchjax.regression.groups import Groups
 from sketchjax.regression.inference.covariance import Errors, standard_errors
 from sketchjax.regression.inference.summary import Summary
@@ -83,10 +83,10 @@ def summarize(
         dtype = compute_dtype(*deciding)
         fits, numbers = fit.batch_shape, None
         if groups is not None:
-            numbers = fit.group_numbers(groups, A, throw and is_eager())
+            numbers = places_among(fit, groups, A, throw and is_eager())
         elif fit.group_labels is not None and len(A.shape) == 2:
             raise ValueError("the fits were made with groups; pass the same groups to summarize")
-        fit.joint_shape(A)
+        joint_shape(fit, A)
         loss, ridge = (stacked_unless_equal(part, len(fits)) for part in (fit.loss, fit.ridge))
         problem, shape = make_problem(
             A, b, loss, weights, fit.has_intercept, ridge, None, dtype,

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sketchjax.core.products import dot
+from sketchjax.core.products import dot, summed
 from sketchjax.core.tracing import share_of_batch
 from sketchjax.linalg.cholesky import by_elimination, solve_small
 from sketchjax.linalg.quantiles import nearly_median
@@ -32,6 +32,9 @@ _MOST_UNKNOWNS = 32
 _MAX_STEPS = 24
 # A batch stops once no more than this share of it is unfinished. Those cost less apart.
 _STRAGGLERS = 1 / 64
+# Steps allow for the scale's own move from this error on, unless that would return more than the
+# second share of a step: such a fixed point may repel the plain iteration.
+_COUPLED_ERROR, _MOST_COUPLING = 0.02, 0.5
 # A gradient that keeps this share of its size has stalled.
 _STALLED = 0.5
 # The rounding in a residual must be under eps to this power, in units of the scale.
@@ -58,6 +61,7 @@ class _Point(NamedTuple):
     v: jax.Array  # (n,): the residuals over the scale
     scale: jax.Array
     settled: jax.Array  # the scale is exactly the one that the residuals call for
+    gap: jax.Array | None  # between the two |v| whose midpoint sets an estimated scale
     gradient: jax.Array  # (k,), downhill
     error: jax.Array  # the cosine that `tol` bounds
     rounding: jax.Array  # in v, over the size of ψ(v)
@@ -101,20 +105,23 @@ def newton(problem: RegressionProblem, start: Start | None, limits: Limits) -> T
     usual &= is_in_range(sizes**2 * total).all() & is_in_range(sizes**2).all()
     usual &= is_well_conditioned(inflation.max(), shift / sizes[: len(shift)])
 
-    def at(x: jax.Array, scale: jax.Array) -> _Point:
+    def at(x: jax.Array, scale: jax.Array, moved: jax.Array) -> _Point:
         residual = posed.b - design.times(x)
         if problem.scale is None:
-            median, settled = nearly_median(jnp.abs(residual), weights, scale * NORMAL_MAD)
-            scale = median / NORMAL_MAD
+            low, high, settled = nearly_median(
+                jnp.abs(residual), weights, scale * NORMAL_MAD, moved
+            )
+            scale = jnp.where(moved, (low + high) / (2 * NORMAL_MAD), scale)
+            gap = (high - low) / scale
         else:
-            scale, settled = problem.scale, jnp.ones((), bool)
+            scale, settled, gap = problem.scale, jnp.ones((), bool), None
         v = residual * (1 / scale)
         psi = loss.psi(v)
         gradient = design.transposed_times(posed.weigh(psi)) / total - ridge * (x / scale)
         psi_size = jnp.sqrt(posed.mean(psi**2))
         error = jnp.sqrt(dot(gradient, dot(inverse, gradient))) / psi_size
         rounding = eps * dot(sizes, jnp.abs(x)) / scale / psi_size
-        return _Point(x, v, scale, settled, gradient, error, rounding)
+        return _Point(x, v, scale, settled, gap, gradient, error, rounding)
 
     def step_from(point: _Point, hessian: jax.Array) -> jax.Array:
         return point.scale * solve_small(hessian, point.gradient[:, None])[:, 0]
@@ -125,7 +132,11 @@ def newton(problem: RegressionProblem, start: Start | None, limits: Limits) -> T
         damping = jnp.where(state.steps == 0, 1, jnp.minimum(last.error, 1))
         hessian = design.gram(posed.weigh(tangent + damping * (secant - tangent)))
         hessian = hessian / total + jnp.diag(ridge)
-        point = at(jnp.where(done, last.x, last.x + step_from(last, hessian)), last.scale)
+        if last.gap is not None:
+            hessian -= _scale_coupling(posed, last, ridge, inverse)
+        point = at(
+            jnp.where(done, last.x, last.x + step_from(last, hessian)), last.scale, usual & ~done
+        )
         converged = done | _termination(last, point, limits.tol, eps)
         return _State(point, hessian, state.steps + ~done, converged)
 
@@ -141,7 +152,7 @@ def newton(problem: RegressionProblem, start: Start | None, limits: Limits) -> T
     if start is not None:
         given = design.from_coefficients(start.coef, start.intercept)
         x, scale = jnp.where(jnp.isfinite(given).all(), given, x), positive_or(start.scale, scale)
-    first = _State(at(x, scale), gram, jnp.int32(0), jnp.zeros((), bool))
+    first = _State(at(x, scale, usual), gram, jnp.int32(0), jnp.zeros((), bool))
     end, hessian, steps, converged = lax.while_loop(unfinished, iterate, first)
 
     # One more step needs no pass. If it is far longer than its gradient, the cost is flat there.
@@ -152,6 +163,24 @@ def newton(problem: RegressionProblem, start: Start | None, limits: Limits) -> T
     cost = problem.objective(end.v * end.scale, end.x[:width], end.scale)
     basis, x = by_elimination(gram / sizes / sizes[:, None]), (end.x + step) * sizes
     return Trial(shift, 1 / sizes[:width], basis, x, end.scale, cost, steps, trusted)
+
+
+def _scale_coupling(
+    problem: RegressionProblem, point: _Point, ridge: jax.Array, inverse: jax.Array
+) -> jax.Array:
+    """What the Jacobian loses because the scale follows the middle rows, a matrix of rank one.
+
+    Without it the scale converges only linearly. Far away, the middle rows change at every step.
+    """
+    assert point.gap is not None
+    design, v = problem.design, point.v
+    reach = point.gap / 2 + _GRADIENT_ROUNDINGS * problem.eps
+    middle = problem.weigh(jnp.where(jnp.abs(jnp.abs(v) - NORMAL_MAD) <= reach, jnp.sign(v), 0))
+    by_x = design.transposed_times(middle) / (NORMAL_MAD * positive_or(summed(jnp.abs(middle)), 1))
+    by_scale = design.transposed_times(problem.weigh(problem.loss.curvature(v) * v)) / problem.total
+    by_scale -= ridge * (point.x / point.scale)
+    useful = (point.error < _COUPLED_ERROR) & (dot(by_x, dot(inverse, by_scale)) < _MOST_COUPLING)
+    return jnp.where(useful, jnp.outer(by_scale, by_x), 0)
 
 
 def _termination(last: _Point, point: _Point, tol: jax.Array | float, eps: float) -> jax.Array:

@@ -195,13 +195,12 @@ def _elemental_sets(
     wanted = math.log1p(-_CONFIDENCE) / math.log1p(-(0.5 ** min(width, _FEWEST_SETS)))
     sets = int(max(min(wanted, _MOST_SETS, _SET_FLOPS / (count * width**2)), _FEWEST_SETS))
     picks = _random_rows(key, "subsets", data, (sets, width))
-    weights = data.weigh(jnp.ones_like(data.b))
 
     def costs(chosen: jax.Array) -> jax.Array:
         own = data.on_rows(data.design.matrix.take(chosen), data.b[chosen], None)
         fitted = data.design.times(_refit(own, base, jnp.ones_like(own.b)))
         squares = ((data.b - fitted) * (1 / (S_LOSS.c * scale))) ** 2
-        return jnp.stack([dot(jnp.fmin(squares, s**2), weights) for s in _SCREEN_SCALES])
+        return jnp.stack([data.mean(jnp.fmin(squares, s**2)) for s in _SCREEN_SCALES])
 
     if sets > _SURVIVORS:
         group = block_length(sets, count + 4 * width**2, base.dtype)
