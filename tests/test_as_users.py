@@ -110,6 +110,7 @@ def test_streams_leave_the_callers_settings_on_for_the_callers_code():
     public_calls.check_svd(s, coordinates @ Vt, coordinates)
 
 
+@pytest.mark.slow
 def test_estimators():
     with strictest_settings():
         model = RobustRegressor().fit(A, B)

@@ -102,6 +102,7 @@ def test_a_backward_pass_does_not_read_the_callers_arrays(fit, X):
     assert_allclose(by_rows(np.ones(len(X)))[0][-1], fit.coef)
 
 
+@pytest.mark.slow
 def test_a_gradient_of_a_fit_does_not_read_the_callers_arrays():
     matrix, weights = aligned(A), aligned(np.ones(40))
     _, pull_back = jax.vjp(lambda b: sj.lstsq(KEY, matrix, b, weights=weights).coef[0], B.copy())

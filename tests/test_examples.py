@@ -28,6 +28,7 @@ assert sizes == {m, 600}, sizes
 
 
 @pytest.mark.lenient
+@pytest.mark.slow
 def test_robust_head_beats_least_squares_and_compiles_once(x64_off):
     squares, huber = (robust_head.train(loss, 150)[1] for loss in robust_head.HEADS.values())
     assert huber[-20:].mean() < squares[-20:].mean() / 5
@@ -42,6 +43,7 @@ def test_compressed_gradients_converge_across_devices():
     assert run.returncode == 0, run.stderr[-3000:]
 
 
+@pytest.mark.slow
 def test_a_parquet_file_is_streamed(capsys):
     parquet_stream.main()
     rows = [line.split() for line in capsys.readouterr().out.splitlines()]

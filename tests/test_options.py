@@ -44,7 +44,7 @@ def taking(option):
         ("max_steps", -1, ValueError, "max_steps must be at least 0"),
         ("loss", Huber, TypeError, r"write Huber\(\)"),
         ("loss", "huber", TypeError, "loss must be a Loss"),
-        ("init", A, TypeError, "init must be an earlier result"),
+        ("init", "warm", TypeError, "init must be an earlier result"),
         *[
             (flag, "no", TypeError, f"{flag} must be True or False")
             for flag in ("refine", "center", "intercept", "throw")

@@ -56,6 +56,7 @@ def as_bcoo(array):
     ],
     ids=["smooth", "kinked", "redescending", "sparse"],
 )
+@pytest.mark.slow
 def test_other_lengths_compile_nothing(compiled, loss, containers):
     def work(count, container):
         X, y = container(A[:count]), jax.device_put(B[:count])
@@ -88,6 +89,7 @@ def test_a_thousand_lengths_are_padded_to_a_few(width, first):
         ((5, 12), L2(), {"intercept": True}),
     ],
 )
+@pytest.mark.slow
 def test_padding_changes_no_answer(shape, loss, options):
     X, y = contaminated(*shape)
 

@@ -155,6 +155,7 @@ def test_l0_counts_the_planted_mismatches(key, rng):
     assert_allclose(fit.reconstruct(), clean, atol=1e-8)
 
 
+@pytest.mark.slow
 def test_gradients_through_weights_and_the_scale(key, rng, with_spectrum, derivatives):
     A = with_spectrum(25, 13, np.array([20, 20])) + 0.1 * rng.standard_t(2, size=(25, 13))
     G = rng.normal(size=A.shape)

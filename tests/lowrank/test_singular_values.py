@@ -95,12 +95,14 @@ def test_dense_batches_with_offsets_and_degenerate_rows(
     assert_orthonormal(found.Vt.mT)
 
 
+@pytest.mark.slow
 def test_one_large_entry_of_a_sparse_diagonal(key):
     A = scipy.sparse.diags_array(np.r_[2.0, np.linspace(1, 0, 19_999)]).tocsr()
     assert_allclose(sj.svd(key, A, 1).s, 2, rtol=TOL)
     assert abs(sj.robust_subspace(key, A.astype(np.float32), 1, L2()).basis[0, 0]) > 0.999
 
 
+@pytest.mark.slow
 def test_a_spike_barely_above_the_noise(key, rng, with_spectrum):
     A = rng.standard_normal((900, 450), np.float32)
     A += with_spectrum(900, 450, np.array([32.0])).astype(np.float32)

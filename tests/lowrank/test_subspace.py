@@ -84,6 +84,7 @@ def test_a_huge_constant_column_does_no_harm_and_a_fill_value_is_named(key, rng)
         sj.robust_subspace(key, A, RANK, Tukey(), center=True)
 
 
+@pytest.mark.slow
 def test_powers_in_a_batch_match_a_grid_search_and_the_svd(key, rng):
     """In three dimensions, a plane is fixed by its normal."""
     A = rng.standard_t(3, size=(60, 3)) * [3.0, 1.5, 1.0]
@@ -104,6 +105,7 @@ def test_powers_in_a_batch_match_a_grid_search_and_the_svd(key, rng):
         assert 0.99 < objective / (sizes**p).sum(0).min() < 1 + 1e-6
 
 
+@pytest.mark.slow
 def test_sparse_input_and_the_unrefined_answer(key, rng):
     patterns = rng.normal(size=(RANK, 200)) * (rng.random((RANK, 200)) < 0.1)
     A = rng.normal(size=(300, RANK)) @ patterns
@@ -146,6 +148,7 @@ def test_relaxation_is_solved_and_its_rounding_keeps_the_means(key, rng):
     assert_allclose(np.eye(4) - (bases @ bases.mT).mean(0), X, atol=0.03)
 
 
+@pytest.mark.slow
 def test_gradients_through_the_centre_the_scale_and_the_cutoff(
     key, rng, with_spectrum, derivatives
 ):

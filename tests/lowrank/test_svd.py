@@ -81,6 +81,7 @@ def test_sketched_algorithms_match_their_formulas(key, rng):
     assert_allclose(found, truncated(A @ R @ Vt.T) / s @ U.T @ SA, atol=1e-10)
 
 
+@pytest.mark.slow
 def test_centred_digits_with_signs_and_a_warm_start(key):
     A = load_digits().data + 1e6
     _, s, Vt = np.linalg.svd(A - A.mean(0), full_matrices=False)
@@ -259,6 +260,7 @@ for kind in (AxisType.Auto, AxisType.Explicit):
 """
 
 
+@pytest.mark.slow
 def test_sharded_rows_exchange_only_small_arrays():
     done = subprocess.run([sys.executable, "-c", SHARDED], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

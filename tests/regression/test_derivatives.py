@@ -43,6 +43,7 @@ def assert_gradient_is_right(function, *values, rtol=2e-6):
     ],
     ids=["Huber", "Fair", "Lp", "Quantile", "smooth", "Tukey"],
 )
+@pytest.mark.slow
 def test_gradients_in_every_argument(make_loss, parameter):
     def function(A, b, weights, ridge, parameter):
         options = {"weights": weights, "ridge": ridge, "intercept": True}
@@ -71,6 +72,7 @@ def test_second_derivatives_through_the_scale(loss):
     np.testing.assert_allclose(along(A, B)[1], expected, rtol=1e-5, atol=1e-7)
 
 
+@pytest.mark.slow
 def test_forward_mode_in_float32_matches_float64():
     @jax.jit
     def tangent(A, b):
@@ -87,6 +89,7 @@ def test_gradients_over_many_blocks():
     assert_gradient_is_right(function, A, b)
 
 
+@pytest.mark.slow
 def test_second_derivatives_over_many_blocks(monkeypatch):
     for name in ("_CPU_BLOCK_BYTES", "_ACCELERATOR_BLOCK_BYTES"):
         monkeypatch.setattr(tuning, name, 3000)
@@ -98,6 +101,7 @@ def test_second_derivatives_over_many_blocks(monkeypatch):
 
 
 @pytest.mark.optimised
+@pytest.mark.slow
 def test_gradient_in_b_needs_no_second_copy_of_a():
     shapes = [jax.ShapeDtypeStruct(shape, float) for shape in [(20_000_001,), (20_000_001, 50)]]
     gradient = jax.jit(jax.grad(lambda b, A: sj.regress(KEY, A, b, intercept=True).coef.sum()))
@@ -124,6 +128,7 @@ def test_gradients_in_stored_values():
 
 
 @pytest.mark.parametrize("ridge", [0.0, 0.5])
+@pytest.mark.slow
 def test_gradients_of_a_wide_fit(ridge):
     A, b = contaminated(5, 9)
     assert_gradient_is_right(
@@ -145,6 +150,7 @@ def test_gradients_for_two_stacked_identities():
 
 
 @pytest.mark.parametrize("loss", SOLVER_LOSSES, ids=repr)
+@pytest.mark.slow
 def test_bad_and_degenerate_problems_spoil_no_others(loss):
     As, bs, weights = np.tile(A, (8, 1, 1)), np.tile(B, (8, 1)), np.ones((8, len(B)))
     As[1, 0, 0], bs[2, 0], weights[3, 0], weights[4] = np.nan, np.inf, -1, 0

@@ -40,6 +40,7 @@ def fit(A, b, loss, weights=None):
 
 
 @every_loss
+@pytest.mark.slow
 def test_exact_data_gives_the_exact_coefficients(loss):
     A = contaminated(80, D)[0]
     line = np.arange(7.0)
@@ -200,6 +201,7 @@ def test_float32_neither_overflows_nor_underflows(loss):
     ("dtype", "huge"), [(np.float64, 1e14), (np.float32, 1e7), (np.float32, 1e30)]
 )
 @pytest.mark.lenient
+@pytest.mark.slow
 def test_tukey_ignores_huge_entries(dtype, huge):
     A, b = contaminated(N, D)
     for rows, columns in [(5, 0), (slice(12), slice(None))]:

@@ -88,6 +88,7 @@ def test_each_target_may_have_its_own_scale_and_start():
     close(np.clip((Y - AS[0, 0] @ fit.coef) / scales, -1.345, 1.345).T @ AS[0, 0], 0)
 
 
+@pytest.mark.slow
 def test_coefficients_choose_between_local_optima():
     x = np.linspace(-1, 1, 40)
     y = 50 + np.where(np.arange(40) % 5 < 2, -9 * x, 9 * x)
@@ -167,6 +168,7 @@ def test_any_labels_are_kept(x64_off):
         sj.regress(KEY, frame, B, groups=names[::-1])
 
 
+@pytest.mark.slow
 def test_traced_groups_have_gradients():
     def total(b, groups):
         fits = sj.lstsq(KEY, A, b, groups=groups, num_groups=6, ridge=0.5)
@@ -194,6 +196,7 @@ def test_padding_follows_the_rows(saving):
     assert sum(len(members) * length for members, length in classes) < 4 * sizes.sum()
 
 
+@pytest.mark.slow
 def test_several_quantiles_match_linear_programs():
     fits = sj.regress(KEY, A, B, Quantile(TAUS), intercept=True)
     assert fits.loss.tau.tolist() == TAUS and fits.predict(A).shape == (3, len(B))

@@ -144,6 +144,11 @@ def test_the_s_scale_solves_its_equation(key):
         np.testing.assert_allclose(share, (120 - 7) / 2, rtol=1e-9)
 
 
+def solved_by_qr(A, b):
+    Q, R = scipy.linalg.qr(A, mode="economic")
+    return scipy.linalg.solve_triangular(R, Q.T @ b)
+
+
 @pytest.mark.parametrize(
     ("dtype", "conditions"), [(np.float64, [1, 1e6, 1e9, 1e12]), (np.float32, [1, 1e2, 1e4])]
 )
@@ -157,10 +162,12 @@ def test_lstsq_is_as_accurate_as_qr(key, dtype, conditions):
             x = rng.standard_normal(20)
             A = (U[:, :20] * np.geomspace(1, 1 / condition, 20) @ V).astype(dtype)
             b = (A @ x + residual * U[:, 20]).astype(dtype)
-            Q, R = scipy.linalg.qr(A, mode="economic")
-            fit, reference = sj.lstsq(key, A, b), scipy.linalg.solve_triangular(R, Q.T @ b)
+            fit = sj.lstsq(key, A, b)
             assert fit.converged and fit.rank == 20
-            assert np.linalg.norm(fit.coef - x) <= 10 * np.linalg.norm(reference - x)
+            # QR's own error varies thirtyfold with the order of the rows, and with the BLAS.
+            rolled = ((np.roll(A, k, 0), np.roll(b, k)) for k in range(0, 4000, 800))
+            usual = np.median([np.linalg.norm(solved_by_qr(*data) - x) for data in rolled])
+            assert np.linalg.norm(fit.coef - x) <= 10 * usual
 
 
 @pytest.mark.parametrize("ridge", [0.0, 0.3])
@@ -196,6 +203,7 @@ def test_a_warm_start_saves_steps(key):
 
 
 @pytest.mark.optimised
+@pytest.mark.slow
 def test_each_target_is_its_own_regression(key):
     A, b = contaminated()
     rng = np.random.default_rng(6)

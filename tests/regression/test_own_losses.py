@@ -119,6 +119,7 @@ def test_kinks_away_from_zero_reach_the_linear_program(dtype, atol):
     np.testing.assert_allclose(np.asarray(gradient) @ A, [1, 0, 0], atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_kink_in_a_curved_loss_has_its_derivatives():
     class Mixed(Loss):
         convex = True

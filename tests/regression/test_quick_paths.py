@@ -25,9 +25,8 @@ def fitted(A, Y, weights, ridge):
     return jnp.vstack([fit.coef, fit.intercept])
 
 
-@pytest.mark.parametrize(
-    "shape", [(12, 3), pytest.param((5, 20), marks=pytest.mark.slow)], ids=["tall", "wide"]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(12, 3), (5, 20)], ids=["tall", "wide"])
 def test_a_head_has_two_derivatives_on_the_plain_and_the_refined_path(shape):
     rng = np.random.default_rng(0)
     A, Y, weights = rng.normal(size=shape), rng.normal(size=(shape[0], 2)), np.arange(shape[0]) / 3

@@ -70,7 +70,8 @@ def check(axis_type):
     np.testing.assert_allclose(fit.predict(sharded[0]), A @ np.linalg.lstsq(A, b)[0], atol=1e-10)
 
 
-@pytest.mark.parametrize("axis_type", [pytest.param("Auto", marks=pytest.mark.slow), "Explicit"])
+@pytest.mark.slow
+@pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
 def test_sharded_rows_give_the_one_device_answer_and_stay_put(axis_type):
     environment = os.environ | {"JAX_PLATFORMS": "cpu"}
     subprocess.run(

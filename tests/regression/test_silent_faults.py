@@ -64,6 +64,7 @@ def test_a_nearly_dead_column_under_a_ridge_spoils_nothing(rng, way):
     np.testing.assert_allclose(fit.coef, expected, rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_ridge_heads_on_radial_bases_of_real_digits(rng):
     X, y = load_digits(return_X_y=True)
     rows = rng.integers(0, len(X), (30, 2, 40))
@@ -78,6 +79,7 @@ def test_ridge_heads_on_radial_bases_of_real_digits(rng):
 
 
 @pytest.mark.parametrize("way", ["dense", "sparse", "stream"])
+@pytest.mark.slow
 def test_an_offset_is_not_taken_for_an_exact_fit(rng, way):
     A, t = rng.normal(size=(12_000, 2)), rng.integers(0, 30, 12_000)
     A[:, 0], b = t, np.float32(10 * t + 0.3 * rng.normal(size=len(t)))
@@ -141,6 +143,7 @@ def test_a_counter_that_varies_by_a_few_roundings_is_not_constant(rng, refine):
         np.testing.assert_allclose(fit.coef[0] * step, 1, atol=0.1)
 
 
+@pytest.mark.slow
 def test_standard_errors_beside_a_huge_row(rng):
     A, noise = rng.normal(size=(200, 2)), 0.3 * rng.normal(size=200)
     along = np.array([-A[0, 1], A[0, 0]])
@@ -175,6 +178,7 @@ def test_the_gradient_of_a_wide_fit_with_a_repeated_row(loss):
     np.testing.assert_allclose(both(A)[1][0, 0], difference, rtol=5e-3)
 
 
+@pytest.mark.slow
 def test_the_gradient_of_a_ridge_fit_to_two_equal_rows():
     A, b = np.float32([[1, 2, 3], [1, 2, 3]]), np.float32([1, 0])
     ours = jax.grad(lambda A: sj.lstsq(KEY, A, b, ridge=1.0).coef[0])(A)
@@ -252,6 +256,7 @@ def test_a_saturated_ridge_fit_takes_its_scale_from_the_targets(rng):
     np.testing.assert_allclose((gradients * b).sum(1), spread, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_crowded_fit_takes_its_scale_from_the_rows_to_spare(rng):
     A = rng.normal(size=(100, 41, 28)).astype("f")
     b = np.float32(A.sum(2) + rng.normal(size=(100, 41)))
@@ -261,6 +266,7 @@ def test_a_crowded_fit_takes_its_scale_from_the_rows_to_spare(rng):
     np.testing.assert_allclose(fits.scale, np.median(spare, 1) / MAD, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_tukey_keeps_an_exact_fit_of_most_rows():
     x, y = np.r_[-4:4, 12.0], np.array([0, 0, 0, 0, 0, 0, -5, 5, 1.0])
     for seed, (slope, level) in enumerate([(0, 0), (0, 0), (0.3, -7), (-1e3, 0.1)]):

@@ -125,6 +125,7 @@ def test_one_pass_notices_a_bad_row_that_it_did_not_sample(key, loss):
     assert status == sj.Status.NONFINITE and not gradient.any()
 
 
+@pytest.mark.slow
 def test_sparse_data_gets_the_same_one_pass_fit(key):
     thin = A * (np.abs(A) > 1)
     dense, sparse = (
@@ -152,6 +153,7 @@ def test_the_excess_cost_of_a_sample_falls_with_its_size(key):
 @pytest.mark.parametrize(
     "solver", [optax.lbfgs(), optax.adam(0.05), optax.polyak_sgd()], ids=["lbfgs", "adam", "polyak"]
 )
+@pytest.mark.slow
 def test_optax_solves_the_same_small_problem(key, solver):
     options = {"sketch": sj.uniform_sample(key, 500, len(B)), "refine": False, "intercept": True}
     expected = sj.regress(key, A, 1e6 * B, **options)

@@ -13,6 +13,7 @@ regress = functools.partial(sj.stream.regress, jax.random.key(0), intercept=True
 summarize = functools.partial(sj.stream.summarize, sketch_size=4096)
 
 
+@pytest.mark.slow
 def test_iid_errors_match_statsmodels(drifting, split):
     A, b = drifting
     reference = sm.RLM(b, with_ones(A - A.mean(0))).fit(conv="coefs", tol=1e-10)
@@ -36,6 +37,7 @@ def test_sandwich_and_clusters_match_statsmodels(drifting, split):
         summarize(fit, split(A, b), clusters=labels[:-1])
 
 
+@pytest.mark.slow
 def test_weighted_quantile_errors_match_memory(drifting, split):
     A, b = drifting
     w = 1 + np.arange(len(b)) % 3

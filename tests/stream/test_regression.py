@@ -135,6 +135,7 @@ def test_weights_count_rows_and_a_bad_target_fails_alone(drifting, split):
     assert_huber_optimum(first, np.repeat(A, w, 0), np.repeat(b, w))
 
 
+@pytest.mark.slow
 def test_fixed_scale_and_ridge_on_sparse_blocks(split):
     rng = np.random.default_rng(5)
     A = scipy.sparse.csr_array(rng.normal(size=(40_000, 6)) * (rng.random((40_000, 6)) < 0.2))
@@ -232,6 +233,7 @@ def test_other_losses_give_the_fit_in_memory(drifting, split, loss):
 
 
 @pytest.mark.parametrize("rows", [300, None], ids=["kept whole", "in passes"])
+@pytest.mark.slow
 def test_several_quantiles_share_the_passes(drifting, split, rows):
     A, b = (values[:rows] for values in drifting)
     Y, taus, reads = np.column_stack([b, -b]), [0.1, 0.9], []

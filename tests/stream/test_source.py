@@ -112,7 +112,7 @@ def test_an_iterator_is_refused_unread(key):
         ([(A, np.ones((4, 300)))], {}, "at most 256 columns"),
         ([(A, b)], {"scale": -1.0}, "scale must be positive"),
         ([(A, b)], {"tol": -1.0}, "tol must be positive or 0"),
-        ([(A, b)], {"init": b}, "init must be an earlier result"),
+        ([(A, b)], {"init": "warm"}, "init must be an earlier result"),
     ],
 )
 def test_refusals(key, blocks, options, message):

@@ -41,7 +41,8 @@ _SCALE_SLACK = 30
 
 # Rounding.
 # The residual is recomputed once it holds the rounding of an x this many times the present one.
-_RESTART_RATIO = 16
+# Least squares promises the accuracy of QR, and so allows only the second.
+_RESTART_RATIO, _QUADRATIC_RESTART_RATIO = 16, 4
 # By this step, restarts have dealt with a row of any size that float32 holds.
 _LATE_STEPS = 40
 
@@ -220,7 +221,8 @@ def _termination(
     size = jnp.stack([row_sums(jnp.abs(x)), level / eps])
     largest = jnp.maximum(jnp.where(last.restart, 0, last.largest), size)
     margin = scale * jnp.minimum(psi_size, 1) + problem.rounding.unit / 64
-    restart = (largest > _RESTART_RATIO * (size + margin)).any()
+    ratio = _QUADRATIC_RESTART_RATIO if problem.quadratic else _RESTART_RATIO
+    restart = (largest > ratio * (size + margin)).any()
     if problem.quadratic:
         # Any scale will do for squares, if it keeps them in range.
         restart |= psi_size < eps**2
