@@ -2,15 +2,22 @@
 
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from sketchjax.arguments.data import as_size, missing_objects
 from sketchjax.core.internals import is_traced
 
+#: The labels of the groups, in the order of their fits.
+Labels = range | tuple[Any, ...]
+
 
 def as_labels(value: Any, rows: int, name: str) -> Any:
     """An array of `rows` labels, on the host unless it is traced."""
-    labels = value if is_traced(value) else np.asarray(value)
+    labels: Any = jnp.asarray(value) if is_traced(value) else np.asarray(value)
+    if isinstance(value, list | tuple) and labels.dtype.kind == "U":
+        # NumPy would spell a NaN among them as text.
+        labels = np.array(value, object)
     if labels.shape != (rows,):
         raise ValueError(f"{name} must have shape ({rows},) to match A, got {labels.shape}")
     if is_traced(labels):
@@ -43,39 +50,38 @@ def numbered(labels: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarray]:
 
 
 def group_numbers(
-    groups: Any, A: Any, count: int | None, known: tuple[Any, ...] | None, strict: bool
-) -> tuple[Any, int, tuple[Any, ...] | None]:
-    """Each row's group as a number, how many there are, and the labels unless they are numbers.
+    groups: Any, A: Any, strict: bool, *, count: Any = None, known: Labels | None = None
+) -> tuple[Any, Labels]:
+    """The place of each row's label among the groups' labels, and those.
 
-    Labels may be `known` from a fit. One that has no group raises if `strict`.
+    They are `known` from a fit, or `count` integers, or else found here. A label that has no group
+    raises if `strict`.
     """
     if len(A.shape) != 2:
-        raise ValueError(
-            f"groups needs a two-dimensional A, got shape {A.shape}; for more, use vmap"
-        )
+        raise ValueError(f"groups needs a two-dimensional A, got shape {A.shape}; try vmap")
     given, rows = as_labels(groups, A.shape[0], "groups"), A.shape[0]
-    count = None if count is None else as_size(count, "num_groups")
     integers = given.dtype.kind in "iu"
+    if count is not None:
+        known = range(as_size(count, "num_groups"))
     if is_traced(given):
-        if not integers or known is not None:
+        if not integers or not isinstance(known, range | None):
             raise TypeError("traced groups must be integers from 0, as for segment_sum")
-        if count is None:
+        if known is None:
             raise TypeError("num_groups fixes array shapes, so traced groups need it")
-        return given, count, None
-    if integers and rows and count is None and given.min() == 0 and given.max() < rows:
-        count = int(given.max()) + 1
-    labels, numbers = known, given
-    if known is not None or not integers or count is None:
+        return given, known
+    if known is None and integers and rows and given.min() == 0 and given.max() < rows:
+        known = range(int(given.max()) + 1)
+    numbers = given
+    if known is None or not (integers and isinstance(known, range)):
         distinct, numbers = numbered(given, "groups")
-        if known is None and count not in (None, len(distinct)) and np.size(distinct):
-            if given.dtype.kind not in "bf" or (distinct.astype(int) != distinct).any():
+        if known is None or (count is not None and given.dtype.kind not in "bf"):
+            if count not in (None, len(distinct)):
                 raise ValueError(f"num_groups is {count}, but groups has {len(distinct)} labels")
-            return group_numbers(given.astype(int), A, count, None, strict)
-        labels = tuple(distinct) if known is None else known
-        places, count = {label: place for place, label in enumerate(labels)}, len(labels)
+            return numbers, tuple(distinct)
+        places = {label: place for place, label in enumerate(known)}
         numbers = np.array([places.get(label, -1) for label in distinct], np.int32)[numbers]
-    if strict and rows and (numbers.min() < 0 or numbers.max() >= count):
-        row = np.argmax((numbers < 0) | (numbers >= count))
-        groups_are = f"run from 0 to {count - 1}" if labels is None else "lack it"
+    if strict and rows and (numbers.min() < 0 or numbers.max() >= len(known)):
+        row = np.argmax((numbers < 0) | (numbers >= len(known)))
+        groups_are = f"run from 0 to {len(known) - 1}" if isinstance(known, range) else "lack it"
         raise ValueError(f"row {row} has the label {given[row]}, but the groups {groups_are}")
-    return numbers, count, labels
+    return numbers, known

@@ -104,7 +104,7 @@ def over_axes(function: Callable[..., Any], shape: Shape, *arguments: Any) -> An
     leaves, leads = [], []
 
     def note(leaf: Any, axes: int) -> Any:
-        leaves.append(leaf.reshape(-1, *leaf.shape[axes:]) if leaf.size else leaf)
+        leaves.append(leaf.reshape(math.prod(leaf.shape[:axes]), *leaf.shape[axes:]))
         leads.append((1,) * (len(shape) - axes) + leaf.shape[:axes])
         return leaf
 
@@ -114,7 +114,7 @@ def over_axes(function: Callable[..., Any], shape: Shape, *arguments: Any) -> An
 
     map_stacked(note, arguments)
     # Neighbouring axes that the same arguments have are one axis, so that solvers see all of it.
-    runs = itertools.groupby(range(len(shape)), lambda k: [lead[k] > 1 for lead in leads])
+    runs = itertools.groupby(range(len(shape)), lambda k: [lead[k] != 1 for lead in leads])
     merged = [(owners, math.prod(shape[k] for k in axes)) for owners, axes in runs]
     mapped: Callable[..., Any] = single
     for owners, size in reversed(merged):

@@ -126,7 +126,8 @@ def regress(
         if isinstance(sketch, Sketch):
             raise ValueError("groups differ in length, so sketch must be a family such as sj.SRHT")
         strict = throw and is_eager()
-        numbers, count, labels = group_numbers(groups, A, num_groups, None, strict)
+        numbers, labels = group_numbers(groups, A, strict, count=num_groups)
+        count = len(labels)
     elif num_groups is not None:
         raise ValueError("num_groups needs groups")
     # Gathering the groups reads every row, so a sketch of them would save little.

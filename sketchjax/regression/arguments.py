@@ -88,7 +88,7 @@ def make_problem(
     else:
         ridge = as_number(ridge, "ridge", dtype, throw)
         # Under jit a ridge of 0 stays a value. As a constant, it drops out of the program.
-        penalty = None if not is_traced(ridge) and ridge == 0 else Ridge(ridge)
+        penalty = None if not is_traced(ridge) and not ridge else Ridge(ridge)
     shape = np.broadcast_shapes(shape, shape_of(loss, penalty))
     scale = _as_scales(scale, loss.tree if is_stacked(loss) else loss, shape, targets, dtype, throw)
 
@@ -155,7 +155,7 @@ def _broadcasts(own: Shape, shape: Shape, *, either: bool = False) -> bool:
 def _as_scales(
     scale: Any, loss: Loss, shape: Shape, targets: Shape, dtype: np.dtype, throw: bool
 ) -> Any:
-    """One scale, or any array that broadcasts to the shape of the fit's."""
+    """One scale, or an array that broadcasts to the shape of the fit's. Those fail one by one."""
     if scale is None or not (scale := numeric(scale, "scale")).shape:
         return as_scale(scale, loss, dtype, throw)
     if not _broadcasts(scale.shape, shape + targets):
@@ -163,9 +163,6 @@ def _as_scales(
         raise ValueError(f"scale must be one number{each}, but has shape {scale.shape}")
     if loss.scale_free:
         return None
-    if is_eager():
-        for extreme in np.min(scale, initial=1), np.max(scale, initial=1):
-            as_scale(extreme, loss, dtype, throw)
     axes = scale.ndim - len(targets)
     scale = scale[..., 0] if targets and scale.shape[-1] == 1 else scale
     return stacked(for_jit(scale, dtype), axes)

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from sketchjax.arguments.labels import Labels
 from sketchjax.core.internals import is_traced
 from sketchjax.core.stacking import Shape, broadcast, one_of
 from sketchjax.regression.arguments import describe_bad_values
@@ -17,7 +18,7 @@ class Batch(NamedTuple):
 
     shape: Shape
     groups: Groups | None = None
-    labels: tuple[Any, ...] | None = None
+    labels: Labels | None = None
 
     def map(
         self,

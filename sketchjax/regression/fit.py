@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -20,7 +19,7 @@ from sketchjax.arguments.data import (
     first_row,
     numeric,
 )
-from sketchjax.arguments.labels import group_numbers
+from sketchjax.arguments.labels import Labels, group_numbers
 from sketchjax.arguments.padding import row_by_row
 from sketchjax.core.boundary import public
 from sketchjax.core.indexing import along_rows
@@ -95,13 +94,13 @@ class Indexable:
             raise TypeError(f"this {type(self).__name__} is not a batch, so it has no entries")
         return self.batch_shape[0]
 
-    def __iter__(self) -> Iterator[Self]:
-        return map(self.__getitem__, range(len(self)))
-
+    # With `__iter__` too, pandas would take one fit for a list. This alone lets Python iterate.
     @public
     def __getitem__(self, index: Any) -> Self:
         len(self)
         index = (..., self._place_of(index)) if isinstance(index, str) else index
+        if isinstance(index, list) and index and all(isinstance(item, str) for item in index):
+            index = ..., list(map(self._place_of, index))
         places = places_of(self.batch_shape, index)
         return picked(self._with_labels_at(places), places, len(self.batch_shape))
 
@@ -139,7 +138,7 @@ class Fit(HasStatus, Indexable):
     target_axes: int = static()
     names: tuple[str, ...] | None = static()
     refined: bool = static()
-    group_labels: tuple[Any, ...] | None = static(default=None)
+    group_labels: Labels | None = static(default=None)
 
     @property
     def batch_shape(self) -> Shape:
@@ -149,23 +148,28 @@ class Fit(HasStatus, Indexable):
 
     @property
     def labels(self) -> np.ndarray | None:
-        """The label of each group, along the last axis of a batch. By default they count from 0."""
-        if self.group_labels is not None:
-            return np.array(self.group_labels)
-        return np.arange(self.batch_shape[-1]) if self.batch_shape else None
+        """The label of each group, along the last axis of the batch, or None without groups."""
+        labels = labels_of(self)
+        if labels is None:
+            return None
+        return np.array(labels) if all(map(np.isscalar, labels)) else np.fromiter(labels, object)
 
     def _place_of(self, label: str) -> int:
-        if label not in (self.group_labels or ()):
+        labels: Any = labels_of(self) or ()
+        if label not in labels:
             raise KeyError(f"no group has the label {label!r}")
-        return (self.group_labels or ()).index(label)
+        return labels.index(label)
 
     def _with_labels_at(self, places: Any) -> Self:
-        """Labels stay as long as the last axis runs over distinct groups."""
-        labels = None
-        if self.group_labels is not None and not is_traced(places) and places.size * places.ndim:
-            rows = places.reshape(-1, places.shape[-1]) % len(self.group_labels)
-            if (rows == rows[0]).all() and len(set(rows[0])) == len(rows[0]):
-                labels = tuple(self.group_labels[place] for place in rows[0])
+        """Labels stay as long as the last axis runs over groups."""
+        old = labels_of(self)
+        labels: Labels | None = None
+        if old is not None and not is_traced(places) and places.size * places.ndim:
+            rows = places.reshape(-1, places.shape[-1]) % len(old)
+            several = len(self.batch_shape) == 1 or len(set(rows[0])) == len(rows[0])
+            if several and (rows == rows[0]).all():
+                labels = tuple(old[place] for place in rows[0])
+                labels = old if labels == tuple(old) else labels
         return dataclasses.replace(self, group_labels=labels)
 
     @public
@@ -207,7 +211,7 @@ class Fit(HasStatus, Indexable):
     def __repr__(self) -> str:
         if is_traced(self) or not hasattr(self.coef, "shape"):
             return f"Fit({self.loss!r}, coef={self.coef})"
-        fields = ["labels"] * (self.group_labels is not None) + ["coef"]
+        fields = ["labels"] * isinstance(labels_of(self), tuple) + ["coef"]
         fields += ["intercept"] * self.has_intercept + ["scale", "objective", "rank", "steps"]
         loss = stacked_unless_equal(self.loss, len(self.batch_shape))
         what = "×".join(map(str, self.batch_shape)) + " fits" if self.batch_shape else "Fit"
@@ -217,6 +221,12 @@ class Fit(HasStatus, Indexable):
             ]
             title = f"{what} with {loss.tree if is_stacked(loss) else loss!r}"
         return "\n".join([f"{title}: {self.describe_status()}", *lines])
+
+
+def labels_of(fit: Fit) -> Labels | None:
+    """Its labels, unless a transformation has taken their axis away."""
+    labels = fit.group_labels
+    return labels if labels is not None and fit.batch_shape[-1:] == (len(labels),) else None
 
 
 def joint_shape(fit: Fit, A: Any) -> Shape:
@@ -232,7 +242,7 @@ def places_among(fit: Fit, groups: Any, A: Any, strict: bool) -> Any:
     """For each row of A, the place of its label among the fits'."""
     if not fit.batch_shape:
         raise ValueError("groups needs a fit for each group, but this is one fit")
-    return group_numbers(groups, A, fit.batch_shape[-1], fit.group_labels, strict)[0]
+    return group_numbers(groups, A, strict, known=labels_of(fit) or range(fit.batch_shape[-1]))[0]
 
 
 def _harmless(coef: jax.Array, dtype: np.dtype) -> jax.Array:

@@ -55,7 +55,7 @@ def summarize(
         throw: Whether bad values raise. Otherwise their targets' errors are NaN.
     """
     check_request(fit, kind, clusters is not None)
-    if fit.group_labels is not None:
+    if fit.labels is not None:
         raise ValueError("a stream has no groups; pass one fit, and the blocks of its own rows")
     refine, throw = as_flag(refine, "refine"), as_flag(throw, "throw")
     if clusters is not None and (not refine or hasattr(clusters, "shape")):

@@ -115,13 +115,14 @@ def test_a_bad_problem_is_named_or_fails_alone():
         ({"A": AS, "b": BS[0]}, ValueError, r"b must have shape \(2, 3, 40\)"),
         ({"A": AS, "b": BS, "weights": BS[0]}, ValueError, "weights must have shape"),
         ({"A": AS, "b": BS, "scale": [1.0, 2.0]}, ValueError, "scale must be one number, or"),
-        ({"A": AS, "b": BS, "scale": [1.0, 0.0, 1.0]}, ValueError, "scale must be positive"),
+        ({"A": AS, "b": BS, "scale": [1.0, 0.0, 1.0]}, ValueError, r"problem \(0, 1\).*scale"),
         ({"A": AS, "b": BS, "init": np.ones((4, 3))}, ValueError, "init has"),
         ({"A": AS, "b": BS, "groups": G}, ValueError, "two-dimensional"),
         ({"groups": G[1:]}, ValueError, "groups must have shape"),
         ({"groups": G, "num_groups": 5}, ValueError, "label 5.*0 to 4"),
         ({"groups": np.where(G == 1, np.nan, G)}, ValueError, "missing labels"),
         ({"groups": np.where(G == 1, None, "a")}, ValueError, "missing labels"),
+        ({"groups": ["a"] * (len(G) - 1) + [np.nan]}, ValueError, "missing labels"),
         ({"groups": G.astype(str), "num_groups": 9}, ValueError, "has 5 labels"),
         ({"num_groups": 6}, ValueError, "needs groups"),
         ({"groups": G, "sketch": sj.CountSketch(KEY, 9, len(G))}, ValueError, "family"),
@@ -150,11 +151,43 @@ def test_groups_match_statsmodels():
     close(sparse.coef, fits.coef)
 
 
+def test_a_part_of_the_groups_keeps_its_labels():
+    fits = sj.lstsq(KEY, A, B, groups=G, intercept=True, ridge=None)
+    kept = fits[fits.converged]
+    assert kept.labels.tolist() == [0, 1, 3, 4, 5] and fits[:0].predict(A).shape == (0, len(A))
+    close(kept.predict(A, groups=G), fits.predict(A, groups=G))
+    close(jax.vmap(lambda a, g: fits.predict(a, groups=g))(A, G), fits.predict(A, groups=G))
+    for labels in ([0.0, 1, 2, 3, 4, 7], list("uvwxyz")):
+        with pytest.raises(ValueError, match="has the label"):
+            fits.predict(A[:6], groups=labels)
+    with pytest.raises(ValueError, match="same groups"):
+        sj.summarize(fits, A, B)
+    assert len(pd.DataFrame({"n": [1, 2], "fit": fits[0]})) == 2
+
+
+def test_a_huge_row_of_weight_zero_counts_for_nothing():
+    rows = np.vstack([A, np.full(2, np.finfo(float).max)])
+    fit = sj.lstsq(KEY, rows, np.append(B, 0), weights=np.append(np.ones(len(B)), 0))
+    close(fit.objective, np.linalg.lstsq(A, B)[1][0] / 2)
+
+
+@pytest.mark.slow
+def test_a_failed_problem_adds_nothing_to_the_gradient_of_the_errors():
+    As, Y = AS[0].copy(), np.stack([BS[0], BS[1]], -1)
+    As[0, 0, 0] = Y[1, 0, 0] = np.nan
+    fits = sj.lstsq(KEY, As, Y, throw=False)
+    by_rows = jax.grad(lambda As: jnp.nansum(sj.summarize(fits, As, Y).stderr))(As)
+    alone = jax.grad(lambda As: jnp.nansum(sj.summarize(fits, As, Y).stderr[..., 1]))(As)
+    assert (by_rows[0] == 0).all() and (np.abs(by_rows[1:]) > 0).all()
+    close(by_rows[1], alone[1])
+
+
 def test_any_labels_are_kept(x64_off):
     frame = pd.DataFrame(A, columns=["u", "v"])
     names = pd.Series(np.array(list("fedcba"))[G])
     fits = pickle.loads(pickle.dumps(sj.regress(KEY, frame, B, groups=names, intercept=True)))
     assert fits.labels.tolist() == list("abcef") and fits[1:3].labels.tolist() == ["b", "c"]
+    assert fits[["f", "a"]].labels.tolist() == ["f", "a"]
     assert fits.coef.dtype == np.float64 and fits["c"].labels is None
     for name in "acef":
         assert_is_huber_optimum(fits[name], A[names == name], B[names == name])

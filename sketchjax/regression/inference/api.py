@@ -32,7 +32,7 @@ from sketchjax.regression.arguments import (
     with_dense_matrix,
 )
 from sketchjax.regression.batch import Batch
-from sketchjax.regression.fit import Fit, joint_shape, places_among
+from sketchjax.regression.fit import Fit, joint_shape, labels_of, places_among
 from sketchjax.regression.groups import Groups
 from sketchjax.regression.inference.covariance import Errors, standard_errors
 from sketchjax.regression.inference.summary import Summary
@@ -84,7 +84,7 @@ def summarize(
         fits, numbers = fit.batch_shape, None
         if groups is not None:
             numbers = places_among(fit, groups, A, throw and is_eager())
-        elif fit.group_labels is not None and len(A.shape) == 2:
+        elif labels_of(fit) is not None and len(A.shape) == 2:
             raise ValueError("the fits were made with groups; pass the same groups to summarize")
         joint_shape(fit, A)
         loss, ridge = (stacked_unless_equal(part, len(fits)) for part in (fit.loss, fit.ridge))
@@ -98,7 +98,7 @@ def summarize(
                 f"A and b call for coefficients of shape {wanted}, not {fit.coef.shape}"
             )
         batch = Batch(
-            fits, None if groups is None else Groups.of(numbers, fits[-1]), fit.group_labels
+            fits, None if groups is None else Groups.of(numbers, fits[-1]), labels_of(fit)
         )
         labels, count = (None, 0) if clusters is None else _numbered(clusters, A, problem)
         rank = stacked(for_jit(fit.rank, np.dtype(np.int32)), len(fits))
@@ -148,8 +148,8 @@ def _numbered(clusters: Any, A: Any, problem: RegressionProblem) -> tuple[Any, i
     else:
         labels = as_labels(clusters, rows, "clusters")
     if is_traced(labels):
-        # Any bound over the number of rows has each problem number its own.
-        numbers, bound = labels, rows + 1
+        # With a bound over its number of rows, each problem numbers its own clusters.
+        numbers, bound = labels, int(np.iinfo(np.int32).max)
     else:
         distinct, numbers = numbered(labels, "clusters")
         if len(distinct) < 2:

@@ -13,6 +13,7 @@ from jax.scipy.special import ndtr, ndtri
 from jax.scipy.stats import norm
 
 from sketchjax.core.products import dot, transposed_dot
+from sketchjax.core.tracing import filled
 from sketchjax.linalg.quantiles import signed_quantile
 from sketchjax.linalg.rank import positive_or
 from sketchjax.linalg.whitening import Whitening, inverse_root, whiten
@@ -25,7 +26,7 @@ from sketchjax.regression.loss_forms import is_linear_program, quantile_level
 from sketchjax.regression.problem import RegressionProblem
 from sketchjax.regression.rotation import Rotation, with_even_rows
 from sketchjax.regression.starts.gross_rows import tamed_weights
-from sketchjax.status import nan_if_failed
+from sketchjax.status import Status, gated
 
 # Coefficients in the caller's units leave this many times the solver's rounding in a huge row.
 _STORED_ROUNDINGS = 8
@@ -87,6 +88,8 @@ def standard_errors(
     Given the fit's `rank`, a dense problem that falls short of it is rotated, like the fit.
     """
     status = problem.input_status(scan_matrix=True)
+    usable = (status == int(Status.CONVERGED)) & jnp.isfinite(fitted.scale)
+    problem, fitted = _harmless(usable, problem), filled(usable, fitted, 1)
     fixed, rotation = lax.stop_gradient(problem), None
     weights = tamed_weights(fixed)
 
@@ -118,7 +121,16 @@ def standard_errors(
         weight = jax.ops.segment_sum(posed.weigh(jnp.ones_like(v)), labels, label_count)
         clusters = Clusters(sums, (weight > 0).sum(dtype=v.dtype))
     errors = sandwich(problem.loss, posed, setting, terms, clusters, rotation)
-    return nan_if_failed(status, errors), status, white.kept.sum()
+    return filled(usable, errors, jnp.nan), status, white.kept.sum()
+
+
+def _harmless(usable: jax.Array, problem: RegressionProblem) -> RegressionProblem:
+    """A failed problem adds zero to every gradient. A and the weights stay shared if they are."""
+    sound, weights = problem.design.finite_rows(), problem.weights
+    if weights is not None:
+        sound = ((sound & (weights > 0) & (weights < jnp.inf)) | (weights == 0)) & weights.any()
+    matrix, weights = gated(sound.all(), (problem.matrix, weights))
+    return problem.harmless(usable).replace(matrix=matrix, weights=weights)
 
 
 def make_setting(

@@ -103,7 +103,7 @@ class Summary(Indexable):
         return "\n".join(lines)
 
     def _first_tables(self) -> str:
-        labels, parts = self.fit.group_labels, []
+        labels, parts = self.fit.labels, []
         for index in itertools.islice(np.ndindex(self.batch_shape), _PRINTED_TARGETS):
             label = "" if labels is None else f" {labels[index[-1]]}"
             parts.append(f"{list(index)}{label}: {self[index]!r}")

@@ -187,12 +187,16 @@ def _inverted(
     )
 
 
-def _targets(problem: RegressionProblem) -> jax.Array:
-    """b, with zero for whatever cannot be computed with on a row of weight zero."""
+def _moderate(problem: RegressionProblem, values: jax.Array) -> jax.Array:
+    """With zero for whatever cannot be squared on a row of weight zero."""
     if problem.weights is None:
-        return problem.b
-    dead = along_rows(problem.weights, problem.b) == 0
-    return jnp.where(dead & ~jnp.isfinite(problem.b), 0, problem.b)
+        return values
+    dead = along_rows(problem.weights, values) == 0
+    return jnp.where(dead & ~(jnp.abs(values) < jnp.finfo(values.dtype).max ** 0.5), 0, values)
+
+
+def _targets(problem: RegressionProblem) -> jax.Array:
+    return _moderate(problem, problem.b)
 
 
 def _weighted(problem: RegressionProblem, values: jax.Array) -> jax.Array:
@@ -268,7 +272,7 @@ class _Normal:
 
     def _downhill(self, problem: RegressionProblem, x: jax.Array, b: Any) -> jax.Array:
         design = self.design(problem)
-        score = design.transposed_times(_weighted(problem, b - design.times(x)))
+        score = design.transposed_times(_weighted(problem, _moderate(problem, b - design.times(x))))
         return score if problem.penalty is None else score - along_rows(self.ridge(problem), x) * x
 
     def only(self, trusted: jax.Array, x: jax.Array) -> jax.Array:
@@ -288,6 +292,7 @@ class _Normal:
     def values(self, problem: RegressionProblem, x: jax.Array) -> tuple[jax.Array, ...]:
         coef = x[: len(self.shift)]
         residual = self.centred(problem, _targets(problem)) - self.design(problem).times(x)
+        residual = _moderate(problem, residual)
         cost = (_weighted(problem, residual) * residual).sum(0) / 2
         cost += (along_rows(self.ridge(problem), x) * x * x).sum(0) / 2
         if not problem.intercept:
