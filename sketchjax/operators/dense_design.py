@@ -311,19 +311,6 @@ class FormedDesign(DenseDesign):
         self, weights: jax.Array | None, basis: jax.Array | None = None, stride: Any = None
     ) -> jax.Array:
         columns = self.transposed if basis is None else dot(basis.T, self.transposed)
-        import os
-
-        if fuses_reductions() and len(columns) <= 12 and os.environ.get("GRAM") != "dot":
-            weighted = columns if weights is None else columns * weights
-            if os.environ.get("GRAM") == "sum":
-                return (weighted[:, None] * columns).sum(-1)
-            pairs = np.tril_indices(len(columns))
-            terms = [weighted[i] * columns[j] for i, j in zip(*pairs, strict=True)]
-            zeros = [np.zeros((), self.dtype)] * len(terms)
-            sums = lax.reduce(terms, zeros, lambda a, b: list(map(lax.add, a, b)), (0,))
-            places = np.zeros((len(columns),) * 2, int)
-            places[pairs] = places.T[pairs] = range(len(terms))
-            return jnp.stack(sums)[places]
         return dot(columns if weights is None else columns * weights, columns.T)
 
 
