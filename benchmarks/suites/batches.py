@@ -16,7 +16,7 @@ from sketchjax.losses import Huber, Tukey
 KEY = jax.random.key(0)
 TOLERANCE = 1e-6
 # The tolerance at which sketchjax is as accurate as that.
-LIKE_TOL = 5e-4
+LIKE_TOL = 2e-4
 
 
 def excess_costs(A, b, best, scale=1.0):
@@ -120,7 +120,10 @@ def patches():
 
 
 def tukey():
-    """A fifth of the rows are outliers in A and b. The error is the share of fits misled."""
+    """A fifth of the rows are outliers in A and b. The error is the share of fits misled.
+
+    In about 2% of the problems the outliers are so tight that they do have the least S-scale.
+    """
     A, b = map(np.array, regression_on_device((1000, 256, 8)))
     clean = sj.regress(KEY, A, b).coef
     A[:, :50] = 0.3 * A[:, :50] + 5
@@ -131,7 +134,7 @@ def tukey():
         lambda: fit(A, b).coef,
         {},
         lambda x: np.mean(np.abs(x - clean).max(1) > 0.5),
-        0.01,
+        0.03,
     )
 
 

@@ -34,7 +34,7 @@ def flights():
 
 def _distance(exact, groups):
     scored = np.bincount(groups) >= SCORED_ROWS
-    return lambda coef: np.nanmax(np.abs(np.asarray(coef) - exact)[scored])
+    return lambda coef: np.nanmax(np.abs(np.asarray(coef)[scored] - exact[scored]))
 
 
 def grouped_squares():

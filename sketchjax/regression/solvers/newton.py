@@ -39,6 +39,8 @@ _COUPLED_ERROR, _MOST_COUPLING = 0.02, 0.5
 _STALLED = 0.5
 # The rounding in a residual must be under eps to this power, in units of the scale.
 _RESIDUAL_DIGITS = 0.6
+# A scale under this many roundings of the fitted values may belong to an exact fit.
+_EXACT_ROUNDINGS = 256
 # The rounding in the gradient of a well-conditioned problem.
 _GRADIENT_ROUNDINGS = 4
 
@@ -57,7 +59,7 @@ class Trial(NamedTuple):
 
 
 class _Point(NamedTuple):
-    x: jax.Array  # (k,)
+    x: jax.Array  # (k,), from the start
     v: jax.Array  # (n,): the residuals over the scale
     scale: jax.Array
     settled: jax.Array  # the scale is exactly the one that the residuals call for
@@ -106,7 +108,7 @@ def newton(problem: RegressionProblem, start: Start | None, limits: Limits) -> T
     usual &= is_well_conditioned(inflation.max(), shift / sizes[: len(shift)])
 
     def at(x: jax.Array, scale: jax.Array, moved: jax.Array) -> _Point:
-        residual = posed.b - design.times(x)
+        residual = remainder - design.times(x)
         if problem.scale is None:
             low, high, settled = nearly_median(
                 jnp.abs(residual), weights, scale * NORMAL_MAD, moved
@@ -117,7 +119,9 @@ def newton(problem: RegressionProblem, start: Start | None, limits: Limits) -> T
             scale, settled, gap = problem.scale, jnp.ones((), bool), None
         v = residual * (1 / scale)
         psi = loss.psi(v)
-        gradient = design.transposed_times(posed.weigh(psi)) / total - ridge * (x / scale)
+        gradient = design.transposed_times(posed.weigh(psi)) / total - ridge * (
+            (origin + x) / scale
+        )
         psi_size = jnp.sqrt(posed.mean(psi**2))
         error = jnp.sqrt(dot(gradient, dot(inverse, gradient))) / psi_size
         rounding = eps * dot(sizes, jnp.abs(x)) / scale / psi_size
@@ -133,7 +137,7 @@ def newton(problem: RegressionProblem, start: Start | None, limits: Limits) -> T
         hessian = design.gram(posed.weigh(tangent + damping * (secant - tangent)))
         hessian = hessian / total + jnp.diag(ridge)
         if last.gap is not None:
-            hessian -= _scale_coupling(posed, last, ridge, inverse)
+            hessian -= _scale_coupling(posed, last, ridge * (origin + last.x), inverse)
         point = at(
             jnp.where(done, last.x, last.x + step_from(last, hessian)), last.scale, usual & ~done
         )
@@ -145,14 +149,19 @@ def newton(problem: RegressionProblem, start: Start | None, limits: Limits) -> T
         going &= state.steps < jnp.minimum(limits.max_steps, _MAX_STEPS)
         return share_of_batch(going) > _STRAGGLERS
 
-    x = dot(inverse, score)
+    origin = dot(inverse, score)
     if stiffness is not None:
-        x = solve_small(gram + jnp.diag(ridge), score[:, None])[:, 0]
-    scale = posed.mean(jnp.abs(posed.b - design.times(x)))
+        origin = solve_small(gram + jnp.diag(ridge), score[:, None])[:, 0]
     if start is not None:
         given = design.from_coefficients(start.coef, start.intercept)
-        x, scale = jnp.where(jnp.isfinite(given).all(), given, x), positive_or(start.scale, scale)
-    first = _State(at(x, scale, usual), gram, jnp.int32(0), jnp.zeros((), bool))
+        origin = jnp.where(jnp.isfinite(given).all(), given, origin)
+    # The steps fit what the start leaves, so that large fitted values are rounded only once.
+    remainder = posed.b - design.times(origin)
+    scale = posed.mean(jnp.abs(remainder))
+    scale = scale if start is None else positive_or(start.scale, scale)
+    first = _State(
+        at(jnp.zeros_like(origin), scale, usual), gram, jnp.int32(0), jnp.zeros((), bool)
+    )
     end, hessian, steps, converged = lax.while_loop(unfinished, iterate, first)
 
     # One more step needs no pass. If it is far longer than its gradient, the cost is flat there.
@@ -160,13 +169,14 @@ def newton(problem: RegressionProblem, start: Start | None, limits: Limits) -> T
     longest = (LONGEST_LAST_STEP * end.scale) ** 2 * dot(end.gradient, dot(inverse, end.gradient))
     trusted = usual & converged & end.settled & (dot(step, dot(gram, step)) <= longest)
     trusted &= (steps <= limits.max_steps) & (end.rounding < eps**_RESIDUAL_DIGITS)
-    cost = problem.objective(end.v * end.scale, end.x[:width], end.scale)
-    basis, x = by_elimination(gram / sizes / sizes[:, None]), (end.x + step) * sizes
+    trusted &= end.scale > _EXACT_ROUNDINGS * eps * dot(sizes, jnp.abs(origin))
+    cost = problem.objective(end.v * end.scale, (origin + end.x)[:width], end.scale)
+    basis, x = by_elimination(gram / sizes / sizes[:, None]), (origin + (end.x + step)) * sizes
     return Trial(shift, 1 / sizes[:width], basis, x, end.scale, cost, steps, trusted)
 
 
 def _scale_coupling(
-    problem: RegressionProblem, point: _Point, ridge: jax.Array, inverse: jax.Array
+    problem: RegressionProblem, point: _Point, penalty_slope: jax.Array, inverse: jax.Array
 ) -> jax.Array:
     """What the Jacobian loses because the scale follows the middle rows, a matrix of rank one.
 
@@ -178,7 +188,7 @@ def _scale_coupling(
     middle = problem.weigh(jnp.where(jnp.abs(jnp.abs(v) - NORMAL_MAD) <= reach, jnp.sign(v), 0))
     by_x = design.transposed_times(middle) / (NORMAL_MAD * positive_or(summed(jnp.abs(middle)), 1))
     by_scale = design.transposed_times(problem.weigh(problem.loss.curvature(v) * v)) / problem.total
-    by_scale -= ridge * (point.x / point.scale)
+    by_scale -= penalty_slope / point.scale
     useful = (point.error < _COUPLED_ERROR) & (dot(by_x, dot(inverse, by_scale)) < _MOST_COUPLING)
     return jnp.where(useful, jnp.outer(by_scale, by_x), 0)
 
