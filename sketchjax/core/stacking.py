@@ -50,6 +50,12 @@ def is_stacked(node: Any) -> bool:
     return isinstance(node, Stacked)
 
 
+def broadcasts(own: Shape, shape: Shape, *, either: bool = False) -> bool:
+    """Whether `own` broadcasts to `shape`. With `either`, axes of length 1 in that may grow too."""
+    pairs = zip(own[::-1], shape[::-1], strict=False)
+    return len(own) <= len(shape) and all(a in (1, b) or (either and b == 1) for a, b in pairs)
+
+
 def shape_of(*trees: Any) -> Shape:
     """The batch that the `Stacked` parts of `trees` make together."""
     nodes = jax.tree.leaves(trees, is_leaf=is_stacked)

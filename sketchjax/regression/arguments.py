@@ -21,7 +21,7 @@ from sketchjax.arguments.data import (
 from sketchjax.arguments.options import as_flag, as_number, as_scale
 from sketchjax.arguments.padding import can_pad, padded, padded_matrix
 from sketchjax.core.internals import is_eager, is_traced
-from sketchjax.core.stacking import Shape, Stacked, is_stacked, shape_of, stacked
+from sketchjax.core.stacking import Shape, Stacked, broadcasts, is_stacked, shape_of, stacked
 from sketchjax.core.transfer import for_jit, on_device
 from sketchjax.losses import Loss
 from sketchjax.operators.conversion import densified, is_sparse
@@ -134,7 +134,7 @@ def _checked_shapes(A: Any, b: Any, weights: Any, intercept: bool) -> tuple[Shap
 
     def matches(shape: Shape, *tails: Shape) -> bool:
         own = shape[: len(lead)]
-        fits = shape[len(lead) :] in tails and _broadcasts(own, tuple(lead), either=True)
+        fits = shape[len(lead) :] in tails and broadcasts(own, tuple(lead), either=True)
         lead[:] = np.broadcast_shapes(own, tuple(lead)) if fits else lead
         return fits or shape == (count,)
 
@@ -147,18 +147,13 @@ def _checked_shapes(A: Any, b: Any, weights: Any, intercept: bool) -> tuple[Shap
     return tuple(lead), targets
 
 
-def _broadcasts(own: Shape, shape: Shape, *, either: bool = False) -> bool:
-    pairs = zip(own[::-1], shape[::-1], strict=False)
-    return len(own) <= len(shape) and all(a in (1, b) or (either and b == 1) for a, b in pairs)
-
-
 def _as_scales(
     scale: Any, loss: Loss, shape: Shape, targets: Shape, dtype: np.dtype, throw: bool
 ) -> Any:
     """One scale, or an array that broadcasts to the shape of the fit's. Those fail one by one."""
     if scale is None or not (scale := numeric(scale, "scale")).shape:
         return as_scale(scale, loss, dtype, throw)
-    if not _broadcasts(scale.shape, shape + targets):
+    if not broadcasts(scale.shape, shape + targets):
         each = f", or one for each fit of {shape + targets}" if shape + targets else ""
         raise ValueError(f"scale must be one number{each}, but has shape {scale.shape}")
     if loss.scale_free:

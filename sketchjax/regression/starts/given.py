@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from sketchjax.arguments.data import numeric
-from sketchjax.core.stacking import Shape, stacked
+from sketchjax.core.stacking import Shape, broadcasts, stacked
 from sketchjax.core.transfer import for_jit
 from sketchjax.linalg.quantiles import signed_quantile
 from sketchjax.regression.fit import Fit, Start
@@ -26,9 +26,7 @@ def as_start(init: Any, shape: Shape, batch: Shape, dtype: np.dtype) -> Any:
         kinds = "an earlier result of regress, or an array of coefficients"
         raise TypeError(f"init must be {kinds}, got {type(init).__name__}") from None
     axes = coef.ndim - len(shape)
-    own = zip(coef.shape[:axes][::-1], batch[::-1], strict=False)
-    fits = 0 <= axes <= len(batch) and all(size in (1, wanted) for size, wanted in own)
-    if not fits or coef.shape[axes:] != shape:
+    if axes < 0 or not broadcasts(coef.shape[:axes], batch) or coef.shape[axes:] != shape:
         wanted = f"{shape} or {batch + shape}" if batch else shape
         raise ValueError(
             f"init has coefficients of shape {coef.shape}, but this fit needs {wanted}"
